@@ -1,0 +1,57 @@
+"""Timing shared by every benchmark.
+
+A benchmark is a module in this package with a dict `JOBS` of name -> function. Each function takes no
+argument, runs in a process of its own and yields `Row`s.
+"""
+
+import dataclasses
+import statistics
+import time
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass
+class Timing:
+    """Median seconds of a warm call, what the first call took beyond that, and the result."""
+
+    seconds: float
+    compile_seconds: float
+    result: Any
+
+
+@dataclasses.dataclass
+class Row:
+    """One line of the table. `accuracy` says what was measured to show that the answers are equal."""
+
+    job: str
+    interface: str
+    ours: Timing
+    peer: str = ""
+    theirs: Timing | None = None
+    accuracy: str = ""
+
+
+def measure(function, *args, budget=1.0, repeats=25):
+    """Call once, then again until `budget` seconds or `repeats` calls are spent, and at least once."""
+
+    def call():
+        start = time.perf_counter()
+        result = jax.block_until_ready(function(*args))
+        return time.perf_counter() - start, result
+
+    first, result = call()
+    times = []
+    while not times or (sum(times) < budget and len(times) < repeats):
+        seconds, result = call()
+        times.append(seconds)
+    median = statistics.median(times)
+    return Timing(median, max(first - median, 0.0), result)
+
+
+def measure_once(function, *args):
+    """One call, for work that takes seconds: a peer, which compiles nothing, or a whole command."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*args))
+    return Timing(time.perf_counter() - start, 0.0, result)

@@ -1,0 +1,12 @@
+"""telicjax: what a goal costs in information."""
+
+from telicjax._exports.behavior import *
+from telicjax._exports.bottleneck import *
+from telicjax._exports.control import *
+from telicjax._exports.relevance import *
+from telicjax._exports.sampled import *
+from telicjax.core.information import bits, entropy, kl, mutual_information
+from telicjax.core.status import Status
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.worlds.environment import Environment
+from telicjax.worlds.grid import GridWorld

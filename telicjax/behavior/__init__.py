@@ -1,0 +1,1 @@
+"""Information estimates, goal inference and model fitting for observed behavior."""

@@ -1,0 +1,1 @@
+"""The information bottleneck and the clustering of goals."""

@@ -1,0 +1,1 @@
+"""Status, the convergence loop, the implicit rule and information primitives."""

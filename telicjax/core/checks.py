@@ -1,0 +1,81 @@
+"""Input checks that raise on concrete values and give a flag on traced ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+SUM_TOLERANCE = 1e-3
+"""Probabilities may miss a sum of 1 by this much; they are renormalized before use."""
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any value in the tree is unknown until run time."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_float(value: Any) -> Float[Array, "..."]:
+    """An array in the value's own floating type, or in JAX's default one for integers and booleans."""
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def require(holds: Callable[..., Any], *values: Any, message: str) -> Bool[ArrayLike, ""]:
+    """Whether `holds(xp, *values)` everywhere; concrete values that fail raise `ValueError(message)`.
+
+    `xp` is NumPy for concrete values, so that the check is immediate even inside `jit`, and `jax.numpy`
+    for traced ones, where the solver turns the flag into `Status.INVALID_INPUT`.
+    """
+    if is_traced(values):
+        return jnp.all(holds(jnp, *jax.lax.stop_gradient(values)))
+    with np.errstate(all="ignore"):
+        if not np.all(holds(np, *map(np.asarray, values))):
+            raise ValueError(message)
+    return True
+
+
+def require_finite(name: str, value: ArrayLike) -> Bool[ArrayLike, ""]:
+    """`require` that there is no NaN and no infinity."""
+    return require(lambda xp, x: xp.isfinite(x), value, message=f"{name} holds NaN or an infinite value")
+
+
+def require_within(name: str, value: ArrayLike, low: float, high: float) -> Bool[ArrayLike, ""]:
+    """`require` that `low <= value <= high`."""
+    shown = f", not {value}" if isinstance(value, int | float) else ""
+    message = f"{name} must be between {low} and {high}{shown}"
+    return require(lambda _, x: (x >= low) & (x <= high), value, message=message)
+
+
+def require_distribution(name: str, probs: ArrayLike, axis: int | None = -1) -> Bool[ArrayLike, ""]:
+    """`require` probabilities that sum to 1 along the axis, or over the whole array for `None`."""
+    signs = require(lambda _, p: p >= 0, probs, message=f"{name} holds NaN or a negative probability")
+    sums = require(
+        lambda xp, p: xp.abs(p.sum(axis) - 1) <= SUM_TOLERANCE,
+        probs,
+        message=f"the probabilities in {name} do not sum to 1",
+    )
+    return signs & sums
+
+
+def require_shape(name: str, value: Any, *shapes: tuple[int | str, ...]) -> None:
+    """Raise unless the value has one of the shapes, in which a string names an axis of any size."""
+    found = np.shape(value)
+    for shape in shapes:
+        if len(shape) == len(found) and all(
+            isinstance(size, str) or size == actual for size, actual in zip(shape, found, strict=True)
+        ):
+            return
+    wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise ValueError(f"{name} must have shape {wanted}, not {list(found)}")
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number that fixes a shape or a loop's length, and so cannot be traced."""
+    if is_traced(value):
+        raise ValueError(f"{name} fixes a shape, so it must be a Python integer and not a traced value")
+    if isinstance(value, bool) or np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)

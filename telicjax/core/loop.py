@@ -1,0 +1,168 @@
+"""The one convergence loop, which under `vmap` refills finished lanes instead of waiting for the slowest."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from telicjax.core.status import RUNNING, Status
+
+State = TypeVar("State")
+
+# Array elements in the lanes that step together: enough to hide the launch of each kernel, and on a CPU
+# few enough to stay in cache.
+_POOL_ELEMENTS = {"cpu": (2**13, 2**18), "accelerator": (2**22, 2**26)}
+
+
+class Outcome(NamedTuple, Generic[State]):
+    """Where a loop stopped. The last three fields are those of `AbstractResult`."""
+
+    state: State
+    status: Int[Array, ""]
+    residual: Float[Array, ""]
+    steps: Int[Array, ""]
+
+
+def converge(
+    step: Callable[[State], tuple[State, Float[Array, ""], Int[Array, ""]]],
+    state: State,
+    *,
+    max_steps: ArrayLike,
+    valid: ArrayLike = True,
+) -> Outcome[State]:
+    """Repeat `state, residual, status = step(state)` while the status is `RUNNING`.
+
+    No derivative passes through the loop, even by way of values that `step` closes over; `implicit`
+    supplies them. A lane that is not `valid` takes no step. A NaN residual ends a lane as `NO_PROGRESS`.
+    """
+    state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+    closed = eqx.filter_closure_convert(step, state)
+    constants, structure = eqx.partition(closed, eqx.is_array)
+    residual = jax.eval_shape(closed, state)[1]
+    status = jnp.where(
+        valid, jnp.where(jnp.asarray(max_steps) > 0, RUNNING, Status.STEP_LIMIT), Status.INVALID_INPUT
+    )
+    start = Outcome(state, status.astype(jnp.int32), jnp.full((), jnp.inf, residual.dtype), jnp.int32(0))
+
+    def advance(fixed: Any, outcome: Outcome) -> Outcome:
+        constants, limit = fixed
+        state, residual, status = eqx.combine(constants, structure)(outcome.state)
+        steps = outcome.steps + 1
+        status = jnp.where((status == RUNNING) & jnp.isnan(residual), Status.NO_PROGRESS, status)
+        status = jnp.where((status == RUNNING) & (steps >= limit), Status.STEP_LIMIT, status)
+        return Outcome(state, status.astype(jnp.int32), residual, steps)
+
+    inputs = jax.lax.stop_gradient(((constants, jnp.asarray(max_steps)), start))
+    return _runner(advance, ())(inputs)
+
+
+class _Axis(NamedTuple):
+    """One enclosing `vmap`: its size, and for each input whether it is mapped."""
+
+    size: int
+    mapped: Any
+
+
+def _runner(advance: Callable, axes: tuple[_Axis, ...]) -> Callable:
+    """The loop under the given `vmap`s. Each further one adds an axis, so nested maps share one pool."""
+
+    @custom_vmap
+    def run(inputs: Any) -> Outcome:
+        return _run_pool(advance, axes, inputs) if axes else _run_alone(advance, *inputs)
+
+    @run.def_vmap
+    def _(size: int, mapped: list, inputs: Any) -> tuple[Outcome, Any]:
+        outcome = _runner(advance, (_Axis(size, mapped[0]), *axes))(inputs)
+        return outcome, jax.tree.map(lambda _: True, outcome)
+
+    return run
+
+
+def _run_alone(advance: Callable, fixed: Any, start: Outcome) -> Outcome:
+    return jax.lax.while_loop(lambda now: now.status == RUNNING, lambda now: advance(fixed, now), start)
+
+
+def _pool_width(lanes: int, elements: int) -> int:
+    least, most = _POOL_ELEMENTS["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+    # The last slow lanes cost a whole pool each step, so the pool is a small share of the batch.
+    return max(1, min(lanes, most // elements, max(lanes // 16, least // elements)))
+
+
+def _run_pool(advance: Callable, axes: tuple[_Axis, ...], inputs: Any) -> Outcome:
+    sizes = tuple(axis.size for axis in axes)
+    lanes = math.prod(sizes)
+    masks = [axis.mapped for axis in axes]
+
+    def fetch(lane: Array) -> Any:
+        index = jnp.unravel_index(lane, sizes)
+        return jax.tree.map(
+            lambda leaf, *mapped: leaf[tuple(i for i, used in zip(index, mapped, strict=True) if used)],
+            inputs,
+            *masks,
+        )
+
+    def allocate(leaf: jax.ShapeDtypeStruct) -> Array:
+        return jnp.zeros((lanes, *leaf.shape), leaf.dtype)
+
+    if lanes == 0:
+        shapes = jax.tree.map(lambda leaf, *mapped: (leaf.shape[sum(mapped) :], leaf.dtype), inputs, *masks)[
+            1
+        ]
+        return jax.tree.map(lambda _, shape: jnp.zeros(sizes + shape[0], shape[1]), inputs[1], shapes)
+    one_lane = jax.eval_shape(fetch, jnp.int32(0))
+    width = _pool_width(lanes, max(leaf.size for leaf in jax.tree.leaves(one_lane)))
+    if width == 1:
+        results = jax.lax.map(lambda lane: _run_alone(advance, *fetch(lane)), jnp.arange(lanes))
+    else:
+        results = _refill(advance, fetch, jax.tree.map(allocate, one_lane[1]), masks, width)
+    return jax.tree.map(lambda leaf: leaf.reshape(sizes + leaf.shape[1:]), results)
+
+
+def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, width: int) -> Outcome:
+    """Step `width` slots together; whenever half are idle, store their lanes and load waiting ones."""
+    lanes = len(results.status)
+    fixed_axes = jax.tree.map(lambda *mapped: 0 if any(mapped) else None, *masks)[0]
+    load = jax.vmap(fetch, out_axes=(fixed_axes, 0))
+
+    def choose(mask: Array, chosen: Outcome, other: Outcome) -> Outcome:
+        return jax.tree.map(
+            lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other
+        )
+
+    def one_round(carry: tuple) -> tuple:
+        results, slots, pool, loaded = carry
+        idle = pool.status != RUNNING
+        slots = jnp.where(idle, loaded + jnp.cumsum(idle, dtype=jnp.int32) - 1, slots)
+        loaded = loaded + idle.sum(dtype=jnp.int32)
+        fixed, fresh = load(jnp.minimum(slots, lanes - 1))
+        fresh = fresh._replace(status=jnp.where(slots < lanes, fresh.status, jnp.int32(Status.CONVERGED)))
+        busy_enough = jnp.where(loaded < lanes, width // 2, 0)
+        pool = jax.lax.while_loop(
+            lambda pool: jnp.sum(pool.status == RUNNING) > busy_enough,
+            lambda pool: choose(
+                pool.status == RUNNING, jax.vmap(advance, (fixed_axes, 0))(fixed, pool), pool
+            ),
+            choose(idle, fresh, pool),
+        )
+        results = jax.tree.map(
+            lambda stored, new: stored.at[slots].set(new, mode="drop", unique_indices=True), results, pool
+        )
+        return results, slots, pool, loaded
+
+    empty = jax.tree.map(lambda leaf: leaf[:width], results)
+    start = (results, jnp.zeros(width, jnp.int32), empty, jnp.int32(0))
+    return jax.lax.while_loop(lambda carry: carry[3] < lanes, one_round, start)[0]
+
+
+def when(needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
+    """`update(value)` if needed, else `value`. Unlike `lax.cond`, it is free when no lane needs it.
+
+    It has no reverse-mode derivative, so it belongs inside a `converge` step.
+    """
+    start = (jnp.asarray(needed), value)
+    return jax.lax.while_loop(lambda c: c[0], lambda c: (jnp.zeros_like(c[0]), update(c[1])), start)[1]

@@ -1,0 +1,1 @@
+"""Policies, as equinox modules."""

@@ -1,0 +1,1 @@
+"""Relevant information: policy evaluation, the Lagrangian and its solvers."""

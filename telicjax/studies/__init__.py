@@ -1,0 +1,1 @@
+"""Studies: a config in, results and figures out."""

@@ -1,0 +1,1 @@
+"""Grids of settings, run over devices and hosts."""

@@ -1,0 +1,1 @@
+"""Experiences, their information projection, goals and controllability."""

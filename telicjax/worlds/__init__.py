@@ -1,0 +1,1 @@
+"""Environments, grid worlds, task families and episodes."""
