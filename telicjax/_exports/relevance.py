@@ -1,1 +1,3 @@
-__all__ = []
+from telicjax.worlds.tasks import TaskFamily
+
+__all__ = ["TaskFamily"]

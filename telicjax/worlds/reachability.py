@@ -1,0 +1,55 @@
+"""Where an episode can be ended with probability 1, for many goals at once."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from telicjax.worlds.environment import Environment
+
+
+@jax.jit
+def surely_ending(
+    environment: Environment, terminal: Bool[Array, "G S"], done_counts: Bool[Array, ""]
+) -> tuple[Bool[Array, "G S"], Bool[Array, "G S A"]]:
+    """The pairs from which some policy surely ends well, and the actions that cannot leave them.
+
+    An episode ends well in a terminal state and, if `done_counts`, on any `done` outcome.
+    """
+    # Eight goals share a byte, so that the sweeps of a large map stay cheap.
+    ends = jnp.packbits(terminal.T, axis=1)
+    everyone, nobody = jnp.uint8(255), jnp.uint8(0)
+    possible = ((environment.probs > 0) & environment.legal[..., None])[..., None]
+    done, successors = environment.done[..., None], environment.successors
+    finished = jnp.where(done_counts, everyone, ends[successors])
+
+    def arrives(states: Array) -> Array:
+        return jnp.where(done, finished, states[successors])
+
+    def safe_actions(states: Array) -> Array:
+        stays = jnp.bitwise_and.reduce(jnp.where(possible, arrives(states), everyone), axis=2)
+        return jnp.where(environment.legal[..., None], stays, nobody)
+
+    def shrink(candidates: Array) -> Array:
+        usable = jnp.where(possible, safe_actions(candidates)[:, :, None], nobody)
+        return _fixed_point(lambda found: ends | _any(_any(usable & arrives(found), 2), 1), ends)
+
+    solvable = _fixed_point(shrink, jnp.full_like(ends, everyone))
+    goals = len(terminal)
+    return (
+        jnp.unpackbits(solvable, axis=-1, count=goals).T.astype(bool),
+        jnp.moveaxis(jnp.unpackbits(safe_actions(solvable), axis=-1, count=goals), -1, 0).astype(bool),
+    )
+
+
+def _any(bits: Array, axis: int) -> Array:
+    return jnp.bitwise_or.reduce(bits, axis=axis)
+
+
+def _fixed_point(update: Callable[[Array], Array], start: Array) -> Array:
+    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        new = update(carry[0])
+        return new, jnp.any(new != carry[0])
+
+    return jax.lax.while_loop(lambda carry: carry[1], step, (start, jnp.array(True)))[0]

@@ -1,0 +1,251 @@
+"""Task families: one environment, and a reward function for each goal."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from telicjax.core.checks import (
+    as_float,
+    is_traced,
+    require,
+    require_distribution,
+    require_finite,
+    require_shape,
+    require_within,
+)
+from telicjax.core.logspace import normalize, safe_divide
+from telicjax.core.memory import require_memory
+from telicjax.worlds.environment import Environment
+from telicjax.worlds.graph import Graph
+from telicjax.worlds.gymnasium_tables import gymnasium_table
+from telicjax.worlds.reachability import surely_ending
+
+# Arrays of G × S × A numbers that the leanest solver, at infinite beta, holds at its peak.
+_LEAST_COPIES = 5
+
+
+class TaskFamily(eqx.Module):
+    """`G` tasks that share an environment and differ in their rewards and in where they end.
+
+    Without discount only policies that surely end count. Pairs of a goal and a state that have no such
+    policy get weight 0, the rest are renormalized, and actions that can lead to them are not allowed.
+
+    Attributes:
+        environment: the dynamics.
+        goals: each task's goal state in navigation, and otherwise its index.
+        rewards: the expected reward of each goal, state and action; axes of size 1 are shared.
+        weights: `p(g, s)`, under which information and utility are averaged.
+        discount: `γ`, from 0 to 1.
+        terminal: the states in which a task is over. Their value is 0 and their action is free.
+        solvable: the pairs that have a finite value.
+        allowed: the legal actions that cannot lead from a solvable pair to an unsolvable one.
+        unreachable: how many pairs lost their weight by being unsolvable.
+        graph: the sparsity pattern, if the successors were known when the family was built.
+
+    >>> from telicjax import GridWorld
+    >>> tasks = TaskFamily.navigation(GridWorld.from_text("..#.").environment)
+    >>> tasks.weights.shape, int(tasks.unreachable)
+    ((3, 3), 4)
+    """
+
+    environment: Environment
+    goals: Int[Array, " G"]
+    rewards: Float[Array, "#G #S #A"]
+    weights: Float[Array, "G S"]
+    discount: Float[Array, ""]
+    terminal: Bool[Array, "G S"]
+    solvable: Bool[Array, "G S"]
+    allowed: Bool[Array, "G S A"]
+    unreachable: Int[Array, ""]
+    graph: Graph | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        environment: Environment,
+        rewards: Float[ArrayLike, "..."],
+        *,
+        weights: Float[ArrayLike, "G S"] | Float[ArrayLike, " G"] | None = None,
+        discount: ArrayLike = 1.0,
+        terminal: Bool[ArrayLike, "*G S"] | None = None,
+        by_outcome: bool = False,
+        goals: Int[ArrayLike, " G"] | None = None,
+    ) -> None:
+        """From rewards `[G, S, A]` or `[G, S, A, S]`, or `[S, A]` for one task. Axes of size 1 are shared.
+
+        Args:
+            environment: the dynamics.
+            rewards: as above.
+            weights: `p(g, s)`, or `p(g)` with states uniform; uniform by default.
+            discount: from 0 to 1.
+            terminal: `[S]` or `[G, S]`, true where the task is over.
+            by_outcome: the rewards' fourth axis lists the environment's `M` outcomes, not next states.
+            goals: states at which the tasks aim. Each is terminal for its task, and any other end is a failure.
+        """
+        _require_environment(environment)
+        states, actions = environment.legal.shape
+        rewards = _expected_rewards(environment, as_float(rewards), by_outcome)
+        terminal = np.zeros(states, bool) if terminal is None else terminal
+        count = len(rewards) if np.ndim(terminal) < 2 or len(rewards) > 1 else np.shape(terminal)[0]
+        if goals is not None:
+            goals = _goal_states(goals, states)
+            count = len(goals)
+        require_shape("rewards", rewards, (count, "S", "A"), (1, "S", "A"))
+        require_shape("terminal", terminal, (states,), (count, states))
+        _require_room(environment, count)
+        weights = np.full(count, 1 / count) if weights is None else weights
+        require_shape("weights", weights, (count, states), (count,))
+        require_shape("discount", discount, ())
+        weights = as_float(weights)
+        valid = require_distribution("weights", weights, None) & require_within("discount", discount, 0, 1)
+
+        self.environment, self.rewards = environment, rewards
+        self.graph = None if is_traced(environment.successors) else Graph(environment.successors)
+        self.discount = jnp.asarray(discount, rewards.dtype)
+        self.goals = jnp.arange(count, dtype=jnp.int32) if goals is None else goals
+        self.weights, self.terminal, self.solvable, self.allowed, self.unreachable = _restrict(
+            environment,
+            weights.astype(rewards.dtype),
+            jnp.asarray(terminal, bool),
+            goals,
+            self.discount,
+            jnp.asarray(valid),
+        )
+        require(
+            lambda _, w: w.sum() > 0,
+            self.weights,
+            message="no policy surely ends from any weighted state, so values are infinite; set a discount below 1",
+        )
+
+    @classmethod
+    def navigation(
+        cls,
+        environment: Environment,
+        goals: Int[ArrayLike, " G"] | None = None,
+        *,
+        weights: Float[ArrayLike, "G S"] | Float[ArrayLike, " G"] | None = None,
+        discount: ArrayLike = 1.0,
+        step_costs: Float[ArrayLike, "..."] = 1.0,
+    ) -> Self:
+        """Reach a goal state, every state by default, paying for each step on the way.
+
+        `step_costs` is a number, `[A]` (such as `GridWorld.step_lengths`) or `[S, A]`. An episode that ends
+        elsewhere, as in a hole, never arrives: with a discount it goes on paying for ever.
+        """
+        _require_environment(environment)
+        states, actions = environment.legal.shape
+        goals = _goal_states(np.arange(states) if goals is None else goals, states)
+        _require_room(environment, len(goals))
+        require_shape("step_costs", step_costs, (), (actions,), (states, actions))
+        require_shape("discount", discount, ())
+        costs = as_float(step_costs).astype(environment.probs.dtype)
+        positive = require(
+            lambda xp, c: xp.isfinite(c) & (c > 0), costs, message="step_costs must be positive and finite"
+        )
+        rewards = jnp.where(positive, -costs, jnp.nan).reshape((1,) * (3 - costs.ndim) + costs.shape)
+        undiscounted = not is_traced(discount) and discount == 1
+        if not undiscounted and (is_traced(environment.done) or np.any(environment.done)):
+            require_within("discount", discount, 0, 1)
+            rewards = _charge_failures(environment, rewards, goals, jnp.asarray(discount, costs.dtype))
+        return cls(environment, rewards, weights=weights, discount=discount, goals=goals)
+
+    @classmethod
+    def from_gymnasium(
+        cls, gym_env: Any, *, discount: ArrayLike = 1.0, weights: Float[ArrayLike, "1 S"] | None = None
+    ) -> Self:
+        """The one task of anything with a transition table `P`. With one goal, use `alpha=1`."""
+        rewards = gymnasium_table(gym_env).rewards[None]
+        environment = Environment.from_gymnasium(gym_env)
+        return cls(environment, rewards, weights=weights, discount=discount, by_outcome=True)
+
+    @property
+    def n_goals(self) -> int:
+        """`G`."""
+        return self.weights.shape[-2]
+
+    def valid(self) -> Bool[Array, ""]:
+        """Whether traced values pass the checks that concrete ones passed on construction."""
+        return (
+            jnp.asarray(self.environment.valid())
+            & require_finite("rewards", self.rewards)
+            & require_distribution("weights", self.weights, None)
+            & require_within("discount", self.discount, 0, 1)
+        )
+
+
+def _require_environment(environment: Any) -> None:
+    if not isinstance(environment, Environment):
+        raise ValueError(
+            f"environment must be an Environment, such as world.environment, not {type(environment).__name__}"
+        )
+
+
+def _require_room(environment: Environment, goals: int) -> None:
+    each = _LEAST_COPIES * environment.legal.size * environment.probs.dtype.itemsize
+    require_memory(f"a task family on {environment.n_states:,} states", each, goals, "goals")
+
+
+def _goal_states(goals: Any, states: int) -> Int[Array, " G"]:
+    goals = jnp.asarray(goals) if is_traced(goals) else np.asarray(goals)
+    require_shape("goals", goals, ("G",))
+    message = f"goals must list at least one state, each a whole number from 0 to {states - 1}"
+    if not len(goals) or goals.dtype.kind not in "iu":
+        raise ValueError(message)
+    require(lambda _, g: (g >= 0) & (g < states), goals, message=message)
+    return jnp.asarray(goals, jnp.int32)
+
+
+def _expected_rewards(environment: Environment, rewards: Array, by_outcome: bool) -> Float[Array, "#G #S #A"]:
+    states, actions, outcomes = environment.probs.shape
+    given = list(rewards.shape)
+    rewards = rewards[None] if rewards.ndim == 2 else rewards
+    full = (states, actions, outcomes if by_outcome else states)
+    if (
+        rewards.ndim not in (3, 4)
+        or not rewards.size
+        or any(size not in (1, wanted) for size, wanted in zip(rewards.shape[1:], full, strict=False))
+    ):
+        raise ValueError(
+            f"rewards must have shape [G, {states}, {actions}] or [G, {', '.join(map(str, full))}], not {given}"
+        )
+    require_finite("rewards", rewards)
+    rewards = rewards.astype(jnp.result_type(rewards, environment.probs))
+    if rewards.ndim == 3:
+        return rewards
+    if not by_outcome and rewards.shape[3] > 1:
+        rewards = jnp.take_along_axis(rewards, environment.successors[None], axis=3)
+    return jnp.sum(normalize(environment.probs)[None] * rewards, axis=3)
+
+
+@jax.jit
+def _charge_failures(environment: Environment, rewards: Array, goals: Array, discount: Array) -> Array:
+    fails = environment.done[None] & (environment.successors[None] != goals[:, None, None, None])
+    chance = jnp.sum(environment.probs[None] * fails, axis=3)
+    return rewards + chance * rewards.min() * safe_divide(discount, 1 - discount)
+
+
+@jax.jit
+def _restrict(
+    environment: Environment,
+    weights: Array,
+    terminal: Array,
+    goals: Array | None,
+    discount: Array,
+    valid: Array,
+) -> tuple[Array, ...]:
+    """The fields `weights`, `terminal`, `solvable`, `allowed` and `unreachable`."""
+    shape = (len(weights), environment.n_states)
+    terminal = jnp.broadcast_to(terminal, shape)
+    if goals is not None:
+        terminal |= goals[:, None] == jnp.arange(shape[1])[None]
+        valid &= jnp.all((goals >= 0) & (goals < shape[1]))
+    # With a discount every pair has a value, as if each state were an end.
+    solvable, safe = surely_ending(environment, terminal | (discount < 1), jnp.array(goals is None))
+    free = terminal | ~solvable | (discount < 1)
+    allowed = jnp.where(free[..., None], environment.legal[None], safe)
+    weights = jnp.broadcast_to(weights.reshape(shape[0], -1), shape)
+    kept = jnp.where(valid, normalize(jnp.where(solvable, weights, 0), None), jnp.nan)
+    return kept, terminal, solvable, allowed, jnp.sum(~solvable & (weights > 0))
