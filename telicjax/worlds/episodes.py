@@ -1,0 +1,286 @@
+"""Observed behavior: episodes of unequal length, by subject, condition and block."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from telicjax.core.checks import as_float, is_traced, require, require_finite, require_shape
+from telicjax.io.labels import Label
+from telicjax.io.trials import Missing, read_trials, require_size
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Labels(NamedTuple):
+    """What each code stands for, in order. `None` means that the codes were given as they are."""
+
+    state: tuple[Label, ...] | None = None
+    action: tuple[Label, ...] | None = None
+    subject: tuple[Label, ...] | None = None
+    condition: tuple[Label, ...] | None = None
+    block: tuple[Label, ...] | None = None
+
+
+class Episodes(eqx.Module):
+    """`E` episodes padded to `T` steps. Codes count from 0, and -1 is padding or a missed trial.
+
+    Attributes:
+        states: the state at each step. The last may have no action.
+        actions: the action taken in that state, or `None` if only states were recorded.
+        rewards: the reward that followed, 0 outside `mask`, or `None`.
+        subject: whose episode it is.
+        condition: its condition, which also picks its environment where there are several layouts.
+        block: its block.
+        dropped: how many of its trials were missed.
+        labels: what the codes stand for.
+
+    >>> Episodes.from_lists([[0, 1, 2], [4]], [[1, 1, 0], [3]]).mask.tolist()
+    [[True, True, True], [True, False, False]]
+    """
+
+    states: Int[Array, "E T"]
+    actions: Int[Array, "E T"] | None
+    rewards: Float[Array, "E T"] | None
+    subject: Int[Array, " E"]
+    condition: Int[Array, " E"]
+    block: Int[Array, " E"]
+    dropped: Int[Array, " E"]
+    labels: Labels = eqx.field(static=True)
+
+    def __init__(
+        self,
+        states: Int[ArrayLike, "E T"] | None,
+        actions: Int[ArrayLike, "E T"] | None = None,
+        *,
+        rewards: Float[ArrayLike, "E T"] | None = None,
+        mask: Bool[ArrayLike, "E T"] | None = None,
+        subject: Any = None,
+        condition: Any = None,
+        block: Any = None,
+        dropped: Int[ArrayLike, " E"] | None = None,
+        labels: Labels = Labels(),  # noqa: B008
+    ) -> None:
+        """From padded arrays, of which steps outside `mask` are ignored. A bandit has `states=None`.
+
+        `subject` and `block` hold any label for each episode, and `condition` codes or text.
+        """
+        if states is None and actions is None:
+            raise ValueError("give states, actions or both")
+        require_shape(*(("actions", actions) if states is None else ("states", states)), ("E", "T"))
+        shape = np.shape(actions if states is None else states)
+        for name, value in (("actions", actions), ("rewards", rewards), ("mask", mask)):
+            if value is not None:
+                require_shape(name, value, shape)
+        xp: Any = jnp if is_traced((states, actions, rewards, mask)) else np
+        mask = xp.ones(shape, bool) if mask is None else xp.asarray(mask, bool)
+        states = _codes("states", xp.where(mask, 0 if states is None else xp.asarray(states), np.int8(-1)))
+        if actions is not None:
+            actions = _codes("actions", xp.where(mask & (states >= 0), xp.asarray(actions), np.int8(-1)))
+        if rewards is not None:
+            rewards = xp.where((states if actions is None else actions) >= 0, xp.asarray(rewards), 0)
+            require_finite("rewards", rewards)
+        self.states = jnp.asarray(states)
+        self.actions = None if actions is None else jnp.asarray(actions)
+        self.rewards = None if rewards is None else as_float(rewards)
+        self.subject, subjects = _group("subject", subject, labels.subject, shape[0])
+        self.condition, conditions = _group("condition", condition, labels.condition, shape[0])
+        self.block, blocks = _group("block", block, labels.block, shape[0])
+        self.dropped = jnp.asarray(np.zeros(shape[0], np.int32) if dropped is None else dropped, jnp.int32)
+        self.labels = labels._replace(subject=subjects, condition=conditions, block=blocks)
+
+    @classmethod
+    def from_lists(
+        cls,
+        states: Sequence[Any] | None,
+        actions: Sequence[Any] | None = None,
+        *,
+        rewards: Sequence[Any] | None = None,
+        subject: Any = None,
+        condition: Any = None,
+        block: Any = None,
+    ) -> Self:
+        """From one sequence per episode, with one action per state; a last state may go without.
+
+        `None` or NaN marks a missed trial.
+        """
+        given = {"states": states, "actions": actions, "rewards": rewards}
+        rows = {name: _sequences(name, value) for name, value in given.items() if value is not None}
+        if "states" not in rows and "actions" not in rows:
+            raise ValueError("give states, actions or both")
+        lengths = {name: np.array([len(row) for row in value]) for name, value in rows.items()}
+        lead = "actions" if "actions" in rows else "states"
+        steps = lengths[lead]
+        for name, found in lengths.items():
+            if len(found) != len(steps):
+                raise ValueError(f"{name} has {len(found)} episodes, but {lead} has {len(steps)}")
+            if np.any(odd := (found != steps) & (found != steps + (name == "states"))):
+                i = np.argmax(odd)
+                raise ValueError(f"episode {i} has {found[i]} {name} but {steps[i]} {lead}")
+        width = max(1, *(int(found.max()) for found in lengths.values()))
+        require_size(len(steps), width)
+        padded = {name: np.full((len(steps), width), np.nan) for name in rows}
+        for name, value in rows.items():
+            padded[name][np.arange(width) < lengths[name][:, None]] = np.concatenate(value)
+            if name != "rewards" and np.any(padded[name] < 0):
+                raise ValueError(f"{name} holds a negative value; mark a missed trial with None or NaN")
+        answered = ~np.any([np.isnan(value) for value in padded.values()], axis=0)
+        return cls(
+            np.nan_to_num(padded["states"], nan=-1, posinf=np.inf) if "states" in rows else None,
+            np.where(answered, padded["actions"], -1) if "actions" in rows else None,
+            rewards=np.where(answered, padded["rewards"], 0) if "rewards" in rows else None,
+            subject=subject,
+            condition=condition,
+            block=block,
+            dropped=steps - answered.sum(1),
+        )
+
+    @classmethod
+    def from_table(
+        cls,
+        table: "str | Path | pd.DataFrame",
+        *,
+        state: str | None = None,
+        action: str | None = None,
+        reward: str | None = None,
+        subject: str | None = None,
+        condition: str | None = None,
+        block: str | None = None,
+        episode: str | None = None,
+        trial: str | None = None,
+        missing: Missing = None,
+        state_labels: Sequence[Any] | None = None,
+        action_labels: Sequence[Any] | None = None,
+        condition_labels: Sequence[Any] | None = None,
+    ) -> Self:
+        """From a file or DataFrame with one row a step, given the names of its columns.
+
+        Rows that agree in `subject`, `condition`, `block` and `episode` form one episode. A trial with a
+        blank state, action or reward is missed, and counted in `dropped`. A value that looks like a missing
+        code is named in a `ValueError` until `missing` or the labels say what it is.
+
+        Args:
+            trial: a column that numbers the steps of an episode; its gaps are missed trials. By default the
+                rows are in order.
+            missing: the codes of a missed trial in the state and action columns, or codes by column name.
+            state_labels: every state, in the environment's order, such as `range(1, 101)`. By default those
+                in the table, sorted. `action_labels` and `condition_labels` are alike.
+        """
+        named = {"state": state, "action": action, "reward": reward, "subject": subject}
+        named |= {"condition": condition, "block": block, "episode": episode, "trial": trial}
+        arrays, labels, dropped = read_trials(
+            table,
+            {role: name for role, name in named.items() if name is not None},
+            missing=missing,
+            labels={"state": state_labels, "action": action_labels, "condition": condition_labels},
+        )
+        return cls(
+            arrays.get("state"),
+            arrays.get("action"),
+            rewards=arrays.get("reward"),
+            subject=arrays.get("subject"),
+            condition=arrays.get("condition"),
+            block=arrays.get("block"),
+            dropped=dropped,
+            labels=Labels(*map(labels.get, Labels._fields)),
+        )
+
+    def __len__(self) -> int:
+        return self.states.shape[-2]
+
+    @property
+    def mask(self) -> Bool[Array, "E T"]:
+        """The steps that hold a choice: an action or, where none were recorded, a known next state."""
+        if self.actions is not None:
+            return self.actions >= 0
+        return (self.states >= 0) & (self.next_states >= 0)
+
+    @property
+    def next_states(self) -> Int[Array, "E T"]:
+        """The state after each step, or -1 where it is not known."""
+        return jnp.roll(self.states, -1, axis=-1).at[..., -1].set(-1)
+
+    @property
+    def n_subjects(self) -> int:
+        """How many subjects there are."""
+        return self.count("subject")
+
+    def count(self, role: str) -> int:
+        """How many codes a "state", "action", "subject", "condition" or "block" has."""
+        if (labels := getattr(self.labels, role)) is not None:
+            return len(labels)
+        codes = getattr(self, {"state": "states", "action": "actions"}.get(role, role))
+        if codes is None:
+            raise ValueError("episodes has no actions; with_actions finds those that an environment implies")
+        if is_traced(codes):
+            raise ValueError(f"traced episodes need labels.{role}, which fixes the number of codes")
+        return int(np.max(np.asarray(codes), initial=0)) + 1
+
+    def select(self, chosen: Any) -> Self:
+        """The episodes picked by a boolean mask, indices or a slice. Subjects left with none are removed."""
+        picked = jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], self)
+        kept, subject = np.unique(picked.subject, return_inverse=True)
+        names = self.labels.subject or range(self.n_subjects)
+        return type(self)(
+            picked.states,
+            picked.actions,
+            rewards=picked.rewards,
+            subject=subject,
+            condition=picked.condition,
+            block=picked.block,
+            dropped=picked.dropped,
+            labels=self.labels._replace(subject=tuple(names[i] for i in kept)),
+        )
+
+    def until(self, state: Int[ArrayLike, "..."]) -> Self:
+        """Each episode cut at its first arrival in the state, or in any of several."""
+        arrived = jnp.isin(self.states, jnp.asarray(state))
+        ended = jnp.cumsum(arrived, axis=-1)
+        return eqx.tree_at(
+            lambda episodes: (episodes.states, episodes.actions, episodes.rewards),
+            self,
+            (
+                jnp.where(ended - arrived > 0, -1, self.states),
+                None if self.actions is None else jnp.where(ended > 0, -1, self.actions),
+                None if self.rewards is None else jnp.where(ended > 0, 0, self.rewards),
+            ),
+            is_leaf=lambda leaf: leaf is None,
+        )
+
+
+def _codes(name: str, values: Any, least: int = -1) -> Any:
+    message = f"{name} must be whole numbers from 0" + (", or -1 where there is none" if least else "")
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"{message}; Episodes.from_table reads text labels")
+    require(lambda _, x: (x >= least) & (x < 2**31 - 1) & (x % 1 == 0), values, message=message)
+    return values.astype(np.int32)
+
+
+def _group(name: str, values: Any, labels: tuple | None, size: int) -> tuple[Array, tuple | None]:
+    if values is None:
+        return jnp.asarray(np.zeros(size, np.int32)), labels or (0,)
+    require_shape(name, values, (size,))
+    values = values if is_traced(values) else np.asarray(values)
+    # A condition's number picks a layout, so it is never renumbered.
+    if labels is None and not is_traced(values) and (name != "condition" or values.dtype.kind not in "iu"):
+        distinct, values = np.unique(values, return_inverse=True)
+        labels = tuple(distinct.tolist())
+    if labels is not None:
+        require(lambda _, x: x < len(labels), values, message=f"{name} holds a code that has no label")
+    return jnp.asarray(_codes(name, values, least=0)), labels
+
+
+def _sequences(name: str, episodes: Sequence[Any]) -> list[np.ndarray]:
+    try:
+        rows = [np.asarray(row, float) for row in episodes]
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must hold numbers; Episodes.from_table reads text labels") from None
+    if not rows or any(row.ndim != 1 for row in rows):
+        raise ValueError(f"{name} must be a list of episodes, each a list of steps, as in [[0, 1], [2]]")
+    return rows
