@@ -10,3 +10,9 @@ from telicjax.core.status import Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.grid import GridWorld
+from telicjax.telic.experiences import AbstractExperiences
+from telicjax.telic.finite import FiniteExperiences
+from telicjax.telic.learning import LearnedPolicy, learn_policy
+from telicjax.telic.markov import MarkovExperiences
+from telicjax.telic.projection import Projection, project, telic_distance
+from telicjax.telic.state import TelicState

@@ -1,0 +1,108 @@
+"""Policy learning by descending the telic distance."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from telicjax.core.checks import require_count
+from telicjax.core.status import RUNNING, AbstractResult, Status, verdict
+from telicjax.telic.projection import Projection, project
+from telicjax.telic.state import TelicState
+
+
+class LearnedPolicy(AbstractResult):
+    """A policy after descent. It has converged if its distance, the `residual`, met the tolerance.
+
+    Attributes:
+        policy: the last policy.
+        distances: the telic distance before each update and after the last; once descent has stopped, the
+            last value repeats.
+    """
+
+    policy: PyTree
+    distances: Float[Array, " steps+1"]
+
+
+def learn_policy(
+    experiences_of: Callable[..., Any],
+    policy: PyTree,
+    state: TelicState,
+    optimizer: optax.GradientTransformation,
+    *,
+    steps: int,
+    tolerance: ArrayLike = 1e-5,
+    key: PRNGKeyArray | None = None,
+) -> LearnedPolicy:
+    """Take up to `steps` updates `θ ← θ - η ∇ KL(P* || P_θ)` with any optax optimizer, in one compiled loop.
+
+    `experiences_of(policy)` gives the policy's experiences; with a `key` it is called as
+    `experiences_of(policy, key)`, with a new key at each step. The floating-point arrays of `policy` are
+    learned. Descent stops within `tolerance` nats of the state, or when a projection fails, whose status it
+    then reports. Derivatives of the result are those of the updates as taken.
+    """
+    return _learn(
+        experiences_of,
+        policy,
+        state,
+        optimizer,
+        require_count("steps", steps, 0),
+        jnp.asarray(tolerance),
+        key,
+    )
+
+
+@eqx.filter_jit
+def _learn(
+    experiences_of: Callable[..., Any],
+    policy: PyTree,
+    state: TelicState,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    tolerance: Array,
+    key: Array | None,
+) -> LearnedPolicy:
+    parameters, fixed = eqx.partition(policy, eqx.is_inexact_array)
+    parameters = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), parameters)
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def distance(parameters: PyTree, warm: Array | None, step: Array) -> tuple[Array, tuple[Array, Array]]:
+        keys = () if key is None else (jax.random.fold_in(key, step),)
+        result: Projection = project(
+            experiences_of(eqx.combine(parameters, fixed), *keys), state, initial=warm
+        )
+        return result.distance, (result.status, jax.lax.stop_gradient(result.multipliers))
+
+    def update(carry: tuple) -> tuple:
+        parameters, memory, warm, _, _, step = carry
+        (value, (inner, warm)), gradient = jax.value_and_grad(distance, has_aux=True)(parameters, warm, step)
+        status = jnp.where(step == steps, Status.STEP_LIMIT, RUNNING)
+        status = jnp.where(value <= tolerance, verdict(True), status)
+        status = jnp.where(inner == Status.CONVERGED, status, inner).astype(jnp.int32)
+        changes, new_memory = optimizer.update(
+            gradient,
+            memory,
+            parameters,
+            value=value,
+            grad=gradient,
+            value_fn=lambda p: distance(p, warm, step)[0],
+        )
+        moved = (optax.apply_updates(parameters, changes), new_memory, step + 1)
+        parameters, memory, step = jax.tree.map(
+            lambda new, old: jnp.where(status == RUNNING, new, old), moved, (parameters, memory, step)
+        )
+        return parameters, memory, warm, value, status, step
+
+    def advance(carry: tuple, _: None) -> tuple[tuple, Array]:
+        carry = jax.lax.cond(carry[4] == RUNNING, update, lambda same: same, carry)
+        return carry, carry[3]
+
+    value = jax.eval_shape(distance, parameters, None, jnp.int32(0))[0]
+    warm = jnp.zeros(state.lower.shape, value.dtype)
+    start = (parameters, optimizer.init(parameters), warm, warm[0], jnp.int32(RUNNING), jnp.int32(0))
+    (parameters, _, _, value, status, taken), distances = jax.lax.scan(advance, start, length=steps + 1)
+    return LearnedPolicy(status, value, taken, eqx.combine(parameters, fixed), distances)

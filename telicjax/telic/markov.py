@@ -1,0 +1,183 @@
+"""The trajectories of a tabular policy in a finite environment, handled exactly without listing them."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from telicjax.core.checks import as_float, require, require_count, require_finite, require_shape
+from telicjax.core.linear import matmul
+from telicjax.core.logspace import normalize
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units, precision_of
+from telicjax.telic.paths import Paths, Weights, log_path_sum, path_cumulants
+from telicjax.worlds.environment import Environment
+
+
+class MarkovExperiences(AbstractExperiences):
+    """Episodes of up to `horizon` actions, whose features are sums over their steps.
+
+    `features` is `[S, K]` for the state arrived at, `[S, A, K]` for the state and action, or `[S, A, S, K]`
+    for the transition. With `per_successor=True` it is `[S, A, M, K]`, laid out like `env.successors`.
+    The cost is proportional to `horizon × S × A × M`.
+
+    Attributes:
+        tilt: the multipliers by which the episodes have been reweighted, if they are a projection.
+    """
+
+    policy: TabularPolicy
+    env: Environment
+    features: Float[Array, "S A #M K"]
+    tilt: Float[Array, " K"] | None
+    horizon: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        policy: TabularPolicy,
+        env: Environment,
+        features: Float[ArrayLike, "S ... K"],
+        horizon: int,
+        *,
+        per_successor: bool = False,
+    ) -> None:
+        if not isinstance(policy, TabularPolicy):
+            raise TypeError(f"policy must be a TabularPolicy, not {type(policy).__name__}")
+        require_shape("policy", policy.logits, env.legal.shape)
+        self.policy, self.env, self.tilt = policy, env, None
+        self.features = _outcome_features(as_float(features), env, per_successor)
+        self.horizon = require_count("horizon", horizon, least=0)
+        self.valid()
+
+    @property
+    def n_features(self) -> int:
+        return self.features.shape[-1]
+
+    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
+        return log_path_sum(self._paths(as_float(multipliers)), self.horizon) - self._log_normalizer()
+
+    def divergence(self, other: "MarkovExperiences") -> Float[Array, ""]:
+        shape = self.env.probs.shape
+        if not isinstance(other, MarkovExperiences) or (other.env.probs.shape, other.horizon) != (
+            shape,
+            self.horizon,
+        ):
+            raise ValueError("other must be MarkovExperiences with the same horizon and layout of successors")
+        return _divergence(self, other)
+
+    def tilted(self, multipliers: Float[Array, " K"]) -> "MarkovExperiences":
+        tilt = multipliers if self.tilt is None else self.tilt + multipliers
+        return eqx.tree_at(lambda e: e.tilt, self, tilt, is_leaf=lambda node: node is None)
+
+    def standardized(self) -> Standard:
+        features = jax.lax.stop_gradient(self.features)
+        low, high = features.min((0, 1, 2)), features.max((0, 1, 2))
+        # An offset per step is an offset per episode only if every episode has the same length.
+        ends = self.env.done.any()
+        offset, scale = feature_units(
+            *(jnp.where(ends, f(end, 0), end) for f, end in ((jnp.minimum, low), (jnp.maximum, high)))
+        )
+        standard = eqx.tree_at(
+            lambda e: e.features,
+            self,
+            (self.features - offset.reshape(1, 1, 1, -1)) / scale.reshape(1, 1, 1, -1),
+        )
+        if self.tilt is not None:
+            standard = eqx.tree_at(lambda e: e.tilt, standard, self.tilt * scale)
+        paths = jax.lax.stop_gradient(standard._paths(None))
+        # No path is less likely than the least weight at every step, out of a total of at most the greatest.
+        edges, start = paths.edges.exact_log, paths.start.exact_log
+        step = jnp.maximum(edges.max() + np.log(len(edges)), 0) - jnp.where(edges > -jnp.inf, edges, 0).min()
+        surprise = self.horizon * step - jnp.where(start > -jnp.inf, start, 0).min()
+        return Standard(standard, offset * self.horizon, scale, surprise + 1)
+
+    def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
+        features = jax.vmap(lambda feature: edges_first(feature, self.env), -1)(self.features)
+        value, mean, covariance = path_cumulants(self._paths(multipliers), features, self.horizon)
+        return Cumulants(value - self._log_normalizer(), mean, covariance)
+
+    def valid(self) -> Bool[ArrayLike, ""]:
+        acts = require(
+            lambda xp, logits, legal: xp.any(legal & (logits > -xp.inf), axis=-1),
+            self.policy.logits,
+            self.env.legal,
+            message="policy gives probability 0 to every legal action of some state",
+        )
+        return self.policy.valid() & acts & self.env.valid() & require_finite("features", self.features)
+
+    def _paths(self, multipliers: Array | None) -> Paths:
+        tilts = [tilt for tilt in (self.tilt, multipliers) if tilt is not None]
+        bonus = (
+            matmul(self.features, sum(tilts[1:], tilts[0])) if tilts else jnp.zeros((), precision_of(self))
+        )
+        return policy_paths(self.policy, self.env, bonus)
+
+    def _log_normalizer(self) -> Any:
+        return 0.0 if self.tilt is None else log_path_sum(self._paths(None), self.horizon)
+
+
+def edges_first(values: Any, env: Environment) -> Array:
+    """Values per outcome, `[S, A, M]` or broadcastable to it, in the `[A × M, S]` layout of `Paths`."""
+    return jnp.broadcast_to(values, env.probs.shape).reshape(env.n_states, -1).T
+
+
+def policy_paths(
+    policy: TabularPolicy, env: Environment, bonus: Float[ArrayLike, "*outcomes"] = 0.0
+) -> Paths:
+    """The graph whose paths are the policy's episodes, each outcome's weight multiplied by `exp(bonus)`."""
+    log_scale = edges_first(policy.log_probs_within(env.legal)[..., None] + bonus, env)
+    edges = Weights.of(edges_first(normalize(env.probs), env), log_scale)
+    start = Weights.of(normalize(env.initial).astype(edges.log.dtype))
+    return Paths(edges_first(jnp.where(env.done, env.n_states, env.successors), env), edges, start)
+
+
+def _outcome_features(features: Array, env: Environment, per_successor: bool) -> Array:
+    states, actions, slots = env.probs.shape
+    if per_successor:
+        require_shape("features", features, (states, actions, slots, "K"))
+        return features
+    require_shape("features", features, (states, "K"), (states, actions, "K"), (states, actions, states, "K"))
+    if features.ndim == 2:
+        return features[env.successors]
+    if features.ndim == 3:
+        return features[:, :, None]
+    return jnp.take_along_axis(features, env.successors[..., None], axis=2)
+
+
+@eqx.filter_jit
+def _divergence(ours: MarkovExperiences, theirs: MarkovExperiences) -> Array:
+    """The expected log-ratio of weights along a path, which is a directional derivative of the path sum."""
+    p, q = ours._paths(None), theirs._paths(None)
+
+    def log_ratio(mine: Weights, other: Weights, differs: Any = False) -> tuple[Array, Array]:
+        """The ratio where it is finite, and the weights with those where it is not removed."""
+        escapes = (other.exact_log == -jnp.inf) | differs
+        usable = (mine.exact_log > -jnp.inf) & ~escapes
+        return jnp.where(usable, mine.log, 0) - jnp.where(usable, other.log, 0), escapes
+
+    edge_ratio, edge_escapes = log_ratio(p.edges, q.edges, p.successors != q.successors)
+    start_ratio, start_escapes = log_ratio(p.start, q.start)
+
+    def total(edges: Array, start: Array) -> Array:
+        moved = Paths(p.successors, p.edges._replace(log=edges), p.start._replace(log=start))
+        return log_path_sum(moved, ours.horizon)
+
+    log_total, expected = jax.jvp(total, (p.edges.log, p.start.log), (edge_ratio, start_ratio))
+    value = expected - (0.0 if ours.tilt is None else log_total) + theirs._log_normalizer()
+    return jnp.where(_can_escape(p, edge_escapes, start_escapes, ours.horizon), jnp.inf, value)
+
+
+def _can_escape(paths: Paths, edges: Array, start: Array, horizon: int) -> Array:
+    """Whether some path of positive weight, however small, uses one of the marked edges or starts."""
+    possible = paths.edges.exact_log > -jnp.inf
+
+    def spread(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        steps, doomed, _ = carry
+        now = jnp.any(possible & (edges | jnp.append(doomed, False)[paths.successors]), axis=0)
+        return steps + 1, now, jnp.any(now != doomed)
+
+    first = (jnp.int32(0), jnp.zeros_like(start), jnp.any(possible & edges))
+    _, doomed, _ = jax.lax.while_loop(lambda carry: carry[2] & (carry[0] < horizon), spread, first)
+    return jnp.any((paths.start.exact_log > -jnp.inf) & (start | doomed))

@@ -1,0 +1,192 @@
+"""The information projection on a telic state, and the telic distance."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from telicjax.core.checks import as_float, is_traced, require_shape, require_within
+from telicjax.core.implicit import OnFailure, Rule, detach, implicit
+from telicjax.core.linear import solve_dense
+from telicjax.core.status import AbstractResult, Status, bare
+from telicjax.telic.dual import maximize_dual
+from telicjax.telic.experiences import AbstractExperiences, TiltedExperiences, precision_of
+from telicjax.telic.state import TelicState
+
+MAX_FEATURES = 4096
+
+
+class Projection(AbstractResult):
+    """The distribution `P*` in a telic state that is nearest to the experiences `Q`.
+
+    `residual` estimates the duality gap, in nats. An infeasible lane has infinite `distance`, and NaN
+    `multipliers` and `moments`. Any other unsolved lane holds the last iterate, whose `distance` is a lower
+    bound, or NaN if its input was invalid.
+
+    Attributes:
+        distance: `KL(P* || Q)`, the telic distance.
+        multipliers: `λ` in `P* ∝ Q exp(λ·f)`; positive on a lower bound and negative on an upper one.
+        moments: `E_P*[f]`.
+        experiences: `P*`.
+        standard_error: of `distance`; 0 unless the experiences are sampled.
+        effective_samples: how many samples carry `P*`; infinite unless the experiences are sampled.
+    """
+
+    distance: Float[Array, ""]
+    multipliers: Float[Array, " K"]
+    moments: Float[Array, " K"]
+    experiences: Any
+    standard_error: Float[Array, ""]
+    effective_samples: Float[Array, ""]
+
+
+def project(
+    experiences: Any,
+    state: TelicState,
+    *,
+    initial: Float[ArrayLike, " K"] | None = None,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = 200,
+    on_failure: OnFailure = "nan",
+) -> Projection:
+    """Minimize `KL(P || experiences)` over the distributions `P` in the state.
+
+    `experiences` is of any kind with a `log_partition` method. `initial` is a warm start for the multipliers.
+    `tolerance` is the duality gap to stop at, relative to the distance; the default is near rounding error.
+
+    >>> from telicjax import FiniteExperiences
+    >>> die = FiniteExperiences(jnp.log(jnp.full(6, 1 / 6)), jnp.arange(1, 7))
+    >>> round(float(project(die, TelicState(4.5, 4.5)).distance), 4)
+    0.1782
+    """
+    return _project(
+        experiences, state, _options(experiences, state, initial, tolerance, max_steps), on_failure
+    )
+
+
+def telic_distance(
+    experiences: Any,
+    state: TelicState,
+    *,
+    initial: Float[ArrayLike, " K"] | None = None,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = 200,
+    on_failure: OnFailure = "nan",
+) -> Float[Array, ""]:
+    """The `distance` of `project` alone: `+inf` if the state is infeasible, and NaN if it was not solved."""
+    return _distance(
+        experiences, state, _options(experiences, state, initial, tolerance, max_steps), on_failure
+    )
+
+
+class _Options(NamedTuple):
+    initial: Array | None
+    tolerance: Array | None
+    max_steps: Array
+    valid: Array
+
+
+class _Problem(NamedTuple):
+    """The differentiable inputs in the solver's units, and which bound each solved multiplier presses on."""
+
+    experiences: AbstractExperiences
+    bounds: Float[Array, " K"]
+    active: Bool[Array, " K"]
+
+
+def _options(experiences: Any, state: TelicState, initial: Any, tolerance: Any, max_steps: Any) -> _Options:
+    if not hasattr(experiences, "log_partition"):
+        raise TypeError(f"experiences needs a log_partition method, which {type(experiences).__name__} lacks")
+    size = state.lower.shape[-1]
+    require_shape("state.lower", state.lower, (getattr(experiences, "n_features", None) or "K",))
+    if size > MAX_FEATURES:
+        raise ValueError(f"state bounds {size:,} features; the limit is {MAX_FEATURES:,}")
+    if initial is not None:
+        require_shape("initial", initial, (size,))
+    valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
+    initial, tolerance = (None if value is None else as_float(value) for value in (initial, tolerance))
+    return _Options(
+        initial,
+        tolerance,
+        *(value if is_traced(value) else np.asarray(value) for value in (max_steps, valid)),
+    )
+
+
+def _moments(multipliers: Array, problem: _Problem) -> Array:
+    return jax.grad(problem.experiences.log_partition)(multipliers)
+
+
+def _optimality(multipliers: Array, problem: _Problem) -> Array:
+    free = jnp.where(problem.active, multipliers, 0)
+    return jnp.where(problem.active, _moments(free, problem) - problem.bounds, multipliers)
+
+
+def _dual(multipliers: Array, problem: _Problem) -> Array:
+    return jnp.sum(multipliers * problem.bounds) - problem.experiences.log_partition(multipliers)
+
+
+_DISTANCE = Rule(_optimality, solve_dense, _dual, stationary=True)
+_SOLUTION = Rule(
+    _optimality, solve_dense, lambda multipliers, problem: (multipliers, _moments(multipliers, problem))
+)
+
+
+def _solve(
+    experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool
+) -> Projection:
+    dtype = precision_of(experiences)
+    zeros = jnp.zeros(state.lower.shape, dtype)
+    if not isinstance(experiences, AbstractExperiences):
+        experiences = TiltedExperiences(experiences, zeros)
+    model, offset, scale, max_distance = experiences.standardized()
+    bounds = [bound.astype(dtype) for bound in (state.lower, state.upper)]
+    lower, upper = ((bound - offset) / scale for bound in bounds)
+    eps = jnp.finfo(dtype).eps
+    outcome = maximize_dual(
+        detach(model).cumulants,
+        *jax.lax.stop_gradient((lower, upper)),
+        initial=zeros if options.initial is None else options.initial.astype(dtype) * scale,
+        bound_rounding=zeros + eps * jnp.abs(offset) / scale,
+        max_distance=max_distance,
+        tolerance=max(16 * eps, 1e-13) if options.tolerance is None else options.tolerance.astype(dtype),
+        max_steps=options.max_steps,
+        valid=options.valid & experiences.valid() & state.valid(),
+    )
+    multipliers, distance, moments = jax.lax.stop_gradient(outcome.state)
+    status, error, samples = detach(experiences).reliability(multipliers / scale, outcome.status)
+
+    active = (multipliers != 0) | (lower == upper)
+    problem = _Problem(model, jnp.where(active, jnp.where(multipliers > 0, lower, upper), 0), active)
+    undefined = (status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
+    distance = jnp.where(undefined, bare(distance, status), distance)
+    distance = implicit(_DISTANCE, distance, multipliers, problem, status=status, on_failure=on_failure)
+    solution = jax.tree.map(lambda value: jnp.where(undefined, jnp.nan, value), (multipliers, moments))
+    projected = None
+    if whole:
+        solution = implicit(_SOLUTION, solution, multipliers, problem, status=status, on_failure=on_failure)
+        projected = experiences.tilted(solution[0] / scale)
+    return Projection(
+        status=status,
+        residual=outcome.residual,
+        steps=outcome.steps,
+        distance=distance,
+        multipliers=solution[0] / scale,
+        moments=offset + scale * solution[1],
+        experiences=projected,
+        standard_error=jnp.asarray(error, dtype),
+        effective_samples=jnp.asarray(samples, dtype),
+    )
+
+
+@eqx.filter_jit
+def _project(experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure) -> Projection:
+    return _solve(experiences, state, options, on_failure, whole=True)
+
+
+@eqx.filter_jit
+def _distance(experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure) -> Array:
+    result = _solve(experiences, state, options, on_failure, whole=False)
+    return bare(result.distance, result.status)

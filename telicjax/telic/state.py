@@ -1,0 +1,53 @@
+"""Telic states: sets of experience distributions, given by bounds on expected features."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from telicjax.core.checks import as_float, require, require_shape
+
+
+class TelicState(eqx.Module):
+    """The distributions `P` with `lower <= E_P[f] <= upper`, for `K` features `f`.
+
+    Bounds may be equal or infinite. A number stands for one feature, or for all if the other bound is a list.
+
+    >>> bool(TelicState(lower=0.9).contains(jnp.array([0.95])))
+    True
+    """
+
+    lower: Float[Array, " K"]
+    upper: Float[Array, " K"]
+
+    def __init__(
+        self, lower: Float[ArrayLike, "*K"] = -math.inf, upper: Float[ArrayLike, "*K"] = math.inf
+    ) -> None:
+        require_shape("lower", lower, (), ("K",))
+        require_shape("upper", upper, (), np.shape(lower) or ("K",))
+        lower, upper = as_float(lower), as_float(upper)
+        _require_bounds(lower, upper)
+        shape = lower.shape or upper.shape or (1,)
+        if shape == (0,):
+            raise ValueError("lower and upper must bound at least one feature")
+        self.lower, self.upper = (
+            b if b.shape == shape else jnp.broadcast_to(b, shape) for b in (lower, upper)
+        )
+
+    def contains(self, moments: Float[Array, " K"], tolerance: ArrayLike = 0.0) -> Bool[Array, ""]:
+        """Whether expected features lie within the bounds, widened by the tolerance."""
+        return jnp.all((moments >= self.lower - tolerance) & (moments <= self.upper + tolerance))
+
+    def valid(self) -> Bool[ArrayLike, ""]:
+        """Whether traced bounds pass the checks that concrete ones passed on construction."""
+        return _require_bounds(self.lower, self.upper)
+
+
+def _require_bounds(lower: Array, upper: Array) -> Bool[ArrayLike, ""]:
+    return (
+        require(lambda _, bound: bound < math.inf, lower, message="lower holds NaN or +inf")
+        & require(lambda _, bound: bound > -math.inf, upper, message="upper holds NaN or -inf")
+        & require(lambda _, low, high: low <= high, lower, upper, message="lower is above upper")
+    )
