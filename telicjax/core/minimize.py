@@ -76,12 +76,19 @@ def _minimize(
     outcome = descend(
         lambda x, _: (*jax.value_and_grad(frozen)(x), None), flat, tolerance=tolerance, max_steps=max_steps
     )
+    best, value = at_minimum(loss, outcome, on_failure)
+    return Minimum(*outcome[1:], eqx.combine(unravel(best), rest), value)
+
+
+def at_minimum(
+    loss: Callable[[Array], Array], outcome: Outcome, on_failure: OnFailure
+) -> tuple[Float[Array, " N"], Float[Array, ""]]:
+    """The point and value that `descend` found, with derivatives in the leaves of `loss`, a callable pytree."""
     point, status = outcome.state, outcome.status
     rule = Rule(lambda x, loss: jax.grad(loss)(x), solve_hessian)
     best = implicit(rule, point.x, point.x, loss, status=status, on_failure=on_failure)
     rule = rule._replace(read=lambda x, loss: loss(x), stationary=True)
-    value = implicit(rule, point.value, point.x, loss, status=status, on_failure=on_failure)
-    return Minimum(status, outcome.residual, outcome.steps, eqx.combine(unravel(best), rest), value)
+    return best, implicit(rule, point.value, point.x, loss, status=status, on_failure=on_failure)
 
 
 def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *_: Any) -> Array:

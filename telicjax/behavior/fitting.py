@@ -1,0 +1,212 @@
+"""Maximum-likelihood fits of a learner: all subjects, starts and folds in one batch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from telicjax.behavior.learners import AbstractLearner
+from telicjax.behavior.likelihood import (
+    Trials,
+    of_subject,
+    require_parameters,
+    run_trials,
+    score,
+    task_size,
+    trials_of,
+)
+from telicjax.core.checks import is_traced, require_count
+from telicjax.core.implicit import OnFailure, detach
+from telicjax.core.minimize import at_minimum, descend
+from telicjax.core.status import AbstractResult, Status
+from telicjax.worlds.episodes import Episodes
+
+# Each start is the likeliest of this many random points; trying one costs a fraction of a step.
+_CANDIDATES = 8
+# Up to this many parameters, forward mode is faster than keeping every trial for a backward pass.
+_FORWARD_SIZE = 6
+
+
+class ModelFit(AbstractResult):
+    """One fit for each subject, so every field has a subject axis.
+
+    `status` is the worst of the fit to all trials and of those to the folds, each at its best start. A
+    subject with no trials has `TOO_FEW_SAMPLES`.
+
+    Attributes:
+        model: the learner, with the fitted parameters.
+        parameters: those that were fitted, by name.
+        log_likelihood: `Σ log p(choice | earlier trials)`, in nats.
+        held_out_log_likelihood: the same sum with each fold scored by a fit to the others; NaN without folds.
+        n_trials: how many choices were scored.
+    """
+
+    model: AbstractLearner
+    parameters: dict[str, Float[Array, " subjects"]]
+    log_likelihood: Float[Array, " subjects"]
+    held_out_log_likelihood: Float[Array, " subjects"]
+    n_trials: Int[Array, " subjects"]
+
+    @property
+    def bic(self) -> Float[Array, " subjects"]:
+        """`parameters · log n_trials - 2 log_likelihood`; lower is better."""
+        return len(self.parameters) * jnp.log(jnp.maximum(self.n_trials, 1)) - 2 * self.log_likelihood
+
+
+def fit_model(
+    model: AbstractLearner,
+    episodes: Episodes,
+    *,
+    key: PRNGKeyArray,
+    n_starts: int = 10,
+    folds: int | None = None,
+    fixed: Sequence[str] = (),
+    n_actions: int | None = None,
+    max_steps: ArrayLike = 500,
+    on_failure: OnFailure = "nan",
+) -> ModelFit:
+    """Fit each subject's parameters within their bounds, keeping the best of `n_starts` random starts.
+
+    Args:
+        folds: for a held-out likelihood, the number of consecutive runs into which each subject's trials are
+            cut. The learner lives through every trial, but is fitted on the choices of the other runs only.
+        fixed: parameters that keep the model's value.
+        n_actions: the number of arms, if some were never chosen.
+    """
+    sizes = task_size(episodes, n_actions)
+    valid = require_parameters(model, episodes.n_subjects)
+    fixed = [fixed] if isinstance(fixed, str) else fixed
+    if unknown := [name for name in fixed if name not in model.bounds]:
+        raise ValueError(f"fixed names {unknown[0]!r}, but the parameters are {', '.join(model.bounds)}")
+    names = tuple(name for name in model.bounds if name not in fixed)
+    folds = 0 if folds is None else require_count("folds", folds, 2)
+    trials = _by_subject(trials_of(model, episodes), episodes)
+    counts = (require_count("n_starts", n_starts), folds)
+    return _fit(
+        model, trials, key, jnp.asarray(valid), jnp.asarray(max_steps), names, sizes, counts, on_failure
+    )
+
+
+def _by_subject(trials: Trials, episodes: Episodes) -> Trials:
+    """Each subject's answered trials in one row."""
+    subjects, steps = episodes.n_subjects, episodes.states.shape[1]
+    if is_traced((trials.actions, episodes.subject)):
+        most = (
+            len(episodes) - subjects + 1
+            if is_traced(episodes.subject)
+            else np.bincount(episodes.subject).max()
+        )
+        width = steps * max(int(most), 1)
+    else:
+        totals = np.bincount(episodes.subject, np.sum(np.asarray(trials.actions) >= 0, axis=1))
+        # Rounding up lets tables that differ only in their missed trials share a compilation.
+        unit = min(steps, 64) if len(episodes) > subjects else steps
+        width = max(1, math.ceil(totals.max() / unit)) * unit
+    return _gather(trials, episodes.subject, subjects, width)
+
+
+@eqx.filter_jit
+def _gather(trials: Trials, subject: Array, subjects: int, width: int) -> Trials:
+    taken = trials.actions >= 0
+    owner = jnp.where(taken, subject[:, None], subjects).ravel()
+    order = jnp.argsort(owner, stable=True)
+    edges = jnp.searchsorted(owner[order], jnp.arange(subjects + 1))
+    slots = edges[:-1, None] + jnp.arange(width)[None]
+    first = taken & (jnp.cumsum(taken, axis=1) == 1)
+    rows = jax.tree.map(lambda x: x.ravel()[order[slots]], trials._replace(first=first))
+    return rows._replace(actions=jnp.where(slots < edges[1:, None], rows.actions, -1))
+
+
+class _Loss(eqx.Module):
+    """The mean negative log-likelihood, as a function of one angle for each parameter.
+
+    A parameter is `low + (high - low) sin²(angle)`, so an optimum on a bound is an ordinary smooth minimum.
+    """
+
+    model: AbstractLearner
+    trials: Trials
+    weights: Float[Array, " T"]
+    names: tuple[str, ...] = eqx.field(static=True)
+    sizes: tuple[int, int] = eqx.field(static=True)
+
+    def parameters(self, angles: Array) -> dict[str, Array]:
+        shares, bounds = jnp.sin(angles) ** 2, [self.model.bounds[name] for name in self.names]
+        values = [jnp.minimum(low + (high - low) * shares[i], high) for i, (low, high) in enumerate(bounds)]
+        return dict(zip(self.names, values, strict=True))
+
+    def log_probs(self, angles: Array) -> Float[Array, " T"]:
+        return run_trials(self.model.replace(**self.parameters(angles)), self.trials, self.sizes, score)
+
+    def __call__(self, angles: Array) -> Array:
+        return -jnp.sum(self.weights * jnp.where(self.weights > 0, self.log_probs(angles), 0))
+
+
+def _search(
+    loss: _Loss, candidates: Float[Array, "starts candidates P"], valid: Array, max_steps: Array
+) -> Any:
+    def evaluate(angles: Array, _: None) -> tuple:
+        if len(angles) > _FORWARD_SIZE:
+            return *jax.value_and_grad(loss)(angles), None
+        gradient, value = jax.jacfwd(lambda angles: (loss(angles),) * 2, has_aux=True)(angles)
+        return value, gradient, None
+
+    def from_best(candidates: Array) -> Any:
+        start = candidates[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(candidates), nan=jnp.inf))]
+        return descend(evaluate, start, max_steps=max_steps, valid=valid)
+
+    outcomes = jax.vmap(from_best)(candidates)
+    # Among starts that found the same optimum but for rounding, prefer one that converged.
+    values = jnp.nan_to_num(outcomes.state.value, nan=jnp.inf) + 1e-6 * (outcomes.status != Status.CONVERGED)
+    return jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], outcomes)
+
+
+@eqx.filter_jit
+def _fit(
+    model: AbstractLearner,
+    trials: Trials,
+    key: Array,
+    valid: Array,
+    max_steps: Array,
+    names: tuple[str, ...],
+    sizes: tuple[int, int],
+    counts: tuple[int, int],
+    on_failure: OnFailure,
+) -> ModelFit:
+    n_starts, folds = counts
+    # Everyone gets the same starts, so that a subject's fit does not depend on who else is in the table.
+    candidates = jax.random.uniform(key, (n_starts, _CANDIDATES, len(names)), maxval=jnp.pi / 2)
+
+    def fit_fold(learner: AbstractLearner, trials: Trials, left_out: Array) -> tuple:
+        taken = trials.actions >= 0
+        held = taken & (jnp.arange(len(taken)) * folds // jnp.maximum(taken.sum(), 1) == left_out)
+        used = (taken & ~held).astype(trials.rewards.dtype)
+        loss = _Loss(learner, trials, used / jnp.maximum(used.sum(), 1), names, sizes)
+        if names:
+            outcome = _search(detach(loss), candidates, valid, max_steps)
+            (angles, value), report = at_minimum(loss, outcome, on_failure), outcome[1:]
+        else:
+            angles, value = jnp.zeros(0), jnp.where(valid, loss(jnp.zeros(0)), jnp.nan)
+            status = jnp.where(jnp.isnan(value), Status.INVALID_INPUT, Status.CONVERGED).astype(jnp.int32)
+            report = (status, jnp.zeros_like(value), jnp.int32(0))
+        unseen = jnp.sum(jnp.where(held, loss.log_probs(angles), 0)) if folds else jnp.nan * detach(value)
+        return report, loss.parameters(angles), -value * used.sum(), unseen
+
+    def fit_subject(who: Array, trials: Trials) -> tuple:
+        learner, total = of_subject(model, who), jnp.sum(trials.actions >= 0)
+        (status, residual, steps), parameters, likelihood, unseen = jax.vmap(
+            lambda left_out: fit_fold(learner, trials, left_out)
+        )(jnp.arange(-1, folds))
+        status = jnp.where(total > 0, status.max(), Status.TOO_FEW_SAMPLES).astype(jnp.int32)
+        known = status < Status.TOO_FEW_SAMPLES
+        parameters = {name: jnp.where(known, value[0], jnp.nan) for name, value in parameters.items()}
+        return status, residual.max(), steps[0], parameters, likelihood[0], unseen.sum(), total
+
+    *report, parameters, likelihood, unseen, total = jax.vmap(fit_subject)(
+        jnp.arange(len(trials.states)), trials
+    )
+    return ModelFit(*report, model.replace(**parameters), parameters, likelihood, unseen, total)
