@@ -1,0 +1,132 @@
+"""Goals: preferences over experience distributions, by an event's probability or by expected features."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from telicjax.core.checks import as_float, require_finite, require_shape, require_within
+from telicjax.core.linear import matmul
+from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units
+
+
+class Goal(eqx.Module):
+    """A preference for distributions with a higher `weights · E[f]`.
+
+    The default, one feature with weight 1, is the goal of an event when that feature is its indicator.
+    Methods take experiences of any kind, or their expected features as an array.
+
+    >>> int(Goal([1.0, -1.0]).compare([0.5, 0.1], [0.5, 0.3], epsilon=0.1))
+    1
+    """
+
+    weights: Float[Array, " K"]
+
+    def __init__(self, weights: Float[ArrayLike, "*K"] = 1.0) -> None:
+        require_shape("weights", weights, (), ("K",))
+        self.weights = jnp.atleast_1d(as_float(weights))
+        require_finite("weights", self.weights)
+
+    def value(self, experiences: Any) -> Float[Array, "*batch"]:
+        """`weights · E[f]`."""
+        return matmul(moments_of(experiences, len(self.weights)), self.weights)
+
+    def compare(self, first: Any, second: Any, *, epsilon: ArrayLike = 0.0) -> Int[Array, "*batch"]:
+        """1 if the first is better by more than `epsilon`, -1 if the second is, and otherwise 0."""
+        gap = self._gap(first, second, epsilon)
+        return (gap > epsilon).astype(jnp.int32) - (gap < -as_float(epsilon))
+
+    def equivalent(self, first: Any, second: Any, *, epsilon: ArrayLike = 0.0) -> Bool[Array, "*batch"]:
+        """Whether the values differ by at most `epsilon` (Eq. 21). This relation is not transitive."""
+        return jnp.abs(self._gap(first, second, epsilon)) <= epsilon
+
+    def __call__(self, experiences: Any) -> "MappedExperiences":
+        """The same experiences with one feature, the goal's value, which is what its bins bound."""
+        return MappedExperiences(experiences, self.weights[None])
+
+    def _gap(self, first: Any, second: Any, epsilon: ArrayLike) -> Array:
+        require_within("epsilon", epsilon, 0, math.inf)
+        return self.value(first) - self.value(second)
+
+
+class MappedExperiences(AbstractExperiences):
+    """Experiences of any kind whose features are replaced by `matrix @ f`, such as their differences."""
+
+    base: Any
+    matrix: Float[Array, "J K"]
+
+    def __init__(self, base: Any, matrix: Float[ArrayLike, "J K"]) -> None:
+        require_shape("matrix", matrix, ("J", getattr(base, "n_features", None) or "K"))
+        self.matrix = as_float(matrix)
+        self.base = as_experiences(base, self.matrix.shape[1])
+        require_finite("matrix", self.matrix)
+
+    @property
+    def n_features(self) -> int:
+        return self.matrix.shape[-2]
+
+    def log_partition(self, multipliers: Float[Array, " J"]) -> Float[Array, ""]:
+        return self.base.log_partition(matmul(as_float(multipliers), self.matrix))
+
+    def divergence(self, other: Any) -> Float[Array, ""]:
+        return self.base.divergence(other.base if isinstance(other, MappedExperiences) else other)
+
+    def tilted(self, multipliers: Float[Array, " J"]) -> "MappedExperiences":
+        return MappedExperiences(self.base.tilted(matmul(multipliers, self.matrix)), self.matrix)
+
+    def cumulants(self, multipliers: Float[Array, " J"]) -> Cumulants:
+        value, mean, covariance = self.base.cumulants(matmul(multipliers, self.matrix))
+        return Cumulants(
+            value, matmul(self.matrix, mean), matmul(matmul(self.matrix, covariance), self.matrix.T)
+        )
+
+    def standardized(self) -> Standard:
+        model, offset, scale, max_distance = self.base.standardized()
+        ones = jnp.ones_like(self.matrix[0])
+        matrix = self.matrix * (scale * ones)[None]
+        reach = jnp.abs(matrix).max(1)
+        _, unit = feature_units(-reach / 2, reach / 2)
+        mapped = MappedExperiences(model, matrix / unit[:, None])
+        return Standard(mapped, matmul(self.matrix, offset * ones), unit, max_distance)
+
+    def reliability(self, multipliers: Float[Array, " J"], status: Int[Array, ""]) -> Any:
+        return self.base.reliability(matmul(multipliers, self.matrix), status)
+
+    def valid(self) -> Bool[ArrayLike, ""]:
+        return self.base.valid() & require_finite("matrix", self.matrix)
+
+
+def as_experiences(experiences: Any, n_features: int) -> AbstractExperiences:
+    """Give the general methods to a user's kind that has only `log_partition` and `divergence`."""
+    if isinstance(experiences, AbstractExperiences) and experiences.n_features is not None:
+        return experiences
+    return _Plain(experiences, n_features)
+
+
+class _Plain(AbstractExperiences):
+    given: Any
+    size: int = eqx.field(static=True)
+
+    @property
+    def n_features(self) -> int:
+        return self.size
+
+    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
+        return self.given.log_partition(multipliers)
+
+    def divergence(self, other: Any) -> Float[Array, ""]:
+        return self.given.divergence(other.given if isinstance(other, _Plain) else other)
+
+
+def moments_of(experiences: Any, n_features: int) -> Float[Array, "*batch K"]:
+    """`E[f]` of experiences. An array is taken to hold it already; with one feature it needs no last axis."""
+    if hasattr(experiences, "log_partition"):
+        moments = as_experiences(experiences, n_features).moments
+    else:
+        moments = as_float(experiences)
+        moments = moments[..., None] if n_features == 1 and moments.shape[-1:] != (1,) else moments
+    if moments.shape[-1:] != (n_features,):
+        raise ValueError(f"experiences must have {n_features} features, not shape {list(moments.shape)}")
+    return moments
