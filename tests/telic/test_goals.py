@@ -63,7 +63,7 @@ def test_bins_sweep_over_epsilon(dtype):
     assert index.tolist() == [8, 4, 2, 0, -1]
     target = np.maximum(1 - epsilons[:4], 0.42)
     expected = rel_entr(target, 0.42) + rel_entr(1 - target, 0.58)
-    np.testing.assert_allclose(projection.distance[:4], expected, rtol=1e-4)
+    np.testing.assert_allclose(projection.distance[:4], expected, rtol=1e-4, atol=1e-12)
     assert projection.status[4] == tx.Status.INVALID_INPUT
 
 

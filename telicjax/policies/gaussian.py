@@ -1,0 +1,44 @@
+"""Gaussian policies over continuous actions."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from telicjax.core.checks import as_float, require, require_finite, require_shape
+
+
+class GaussianPolicy(eqx.Module):
+    """Actions drawn from `N(mean, scale²)` whatever the state, independently in each dimension.
+
+    The scale is stored as its logarithm, so that any update keeps it positive.
+
+    >>> float(GaussianPolicy(1.0, 1.0).divergence(GaussianPolicy()))
+    0.5
+    """
+
+    mean: Float[Array, "*D"]
+    log_scale: Float[Array, "*D"]
+
+    def __init__(self, mean: Float[ArrayLike, "*D"] = 0.0, scale: Float[ArrayLike, "*D"] = 1.0) -> None:
+        require_shape("scale", scale, (), np.shape(mean))
+        self.mean, scale = as_float(mean), as_float(scale)
+        require(lambda _, s: (s > 0) & (s < math.inf), scale, message="scale must be positive and finite")
+        self.log_scale = jnp.broadcast_to(jnp.log(scale), self.mean.shape)
+        self.valid()
+
+    @property
+    def scale(self) -> Float[Array, "*D"]:
+        """The standard deviation."""
+        return jnp.exp(self.log_scale)
+
+    def divergence(self, other: "GaussianPolicy") -> Float[Array, ""]:
+        """`KL(self || other)` of one action."""
+        log_ratio = 2 * (self.log_scale - other.log_scale)
+        return jnp.sum(jnp.expm1(log_ratio) - log_ratio + ((self.mean - other.mean) / other.scale) ** 2) / 2
+
+    def valid(self) -> Bool[ArrayLike, ""]:
+        """Whether traced values pass the checks that concrete ones passed on construction."""
+        return require_finite("mean", self.mean) & require_finite("scale", self.log_scale)
