@@ -1,1 +1,12 @@
-__all__ = []
+from telicjax.bottleneck.goals import EfficiencyCurve, GoalClusters, cluster_goals, efficiency_curve
+from telicjax.bottleneck.plain import Bottleneck, bottleneck_curve, information_bottleneck
+
+__all__ = [
+    "Bottleneck",
+    "EfficiencyCurve",
+    "GoalClusters",
+    "bottleneck_curve",
+    "cluster_goals",
+    "efficiency_curve",
+    "information_bottleneck",
+]

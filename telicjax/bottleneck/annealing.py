@@ -1,0 +1,175 @@
+"""The best soft encoder for each beta, from fresh starts and from annealing in both directions.
+
+One loop works through a list of jobs, each of which relaxes some encoder at some beta and keeps the better.
+A single beta is the shortest curve, and the iteration is compiled once.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from telicjax.bottleneck.hard import find_partition
+from telicjax.bottleneck.seeding import seed_partitions
+from telicjax.bottleneck.soft import relax
+from telicjax.bottleneck.source import Source
+from telicjax.core.linear import matmul
+from telicjax.core.logspace import normalize, safe_divide
+from telicjax.core.loop import Outcome, converge
+from telicjax.core.status import RUNNING, Status, verdict
+
+# Rival encoders need only be told apart; the winner alone is taken to the final tolerance.
+_SEARCH_TOLERANCE = 1e-6
+_SEED_SHARE = 0.1
+_JOBS_PER_POINT = 16
+
+
+class _Curve(NamedTuple):
+    """The best so far at each beta. Its status is `RUNNING` until it has been taken to the tolerance."""
+
+    encoders: Float[Array, "B X T"]
+    complexity: Float[Array, " B"]
+    relevance: Float[Array, " B"]
+    status: Int[Array, " B"]
+    residual: Float[Array, " B"]
+    steps: Int[Array, " B"]
+
+
+def anneal(
+    source: Source,
+    betas: Float[Array, " B"],
+    width: int,
+    key: PRNGKeyArray,
+    *,
+    restarts: int,
+    tolerance: ArrayLike,
+    max_steps: ArrayLike,
+    valid: ArrayLike,
+) -> Outcome[Float[Array, "B X T"]]:
+    """An encoder into `width` clusters for each finite beta, in any order, with one status for each.
+
+    No point ends worse, at its own beta, than the encoder of any other, so the curve is concave.
+    """
+    count, items, dtype = len(betas), len(source.joint), source.joint.dtype
+    start_key, job_key = jax.random.split(key)
+    partitions = _fresh_partitions(source, width, restarts, start_key, valid)
+    schedule = jnp.asarray(_schedule(count, len(partitions)))
+    order = jnp.argsort(betas)
+    # Rounding in a Lagrangian; a rival must win by more than this.
+    margins = 8 * jnp.finfo(dtype).eps * (1 + betas)
+
+    def repairs(curve: _Curve) -> tuple[Array, Array, Array]:
+        """Whether a point is unfinished or beaten by another's encoder, which, and its best start."""
+        own = curve.complexity - betas * curve.relevance
+        rivals = curve.complexity[None] - betas[:, None] * curve.relevance[None]
+        beaten = rivals.min(1) < own - margins * (1 + curve.relevance)
+        unfinished = curve.status == RUNNING
+        point = jnp.argmax(2 * unfinished + beaten)
+        origin = jnp.where(unfinished[point], point, jnp.argmin(rivals[point]))
+        return jnp.any(unfinished | beaten), point, origin
+
+    def step(state: tuple[_Curve, Array]) -> tuple[tuple[_Curve, Array], Array, Array]:
+        curve, job = state
+        searching = job < len(schedule)
+        rank, neighbour, fresh = schedule[jnp.minimum(job, len(schedule) - 1)]
+        needed, point, origin = repairs(curve)
+        point, origin = (
+            jnp.where(searching, order[rank], point),
+            jnp.where(searching, order[neighbour], origin),
+        )
+        beta, start = betas[point], curve.encoders[origin]
+        start = jnp.where(
+            searching & (fresh >= 0), jax.nn.one_hot(partitions[fresh], width, dtype=dtype), start
+        )
+        start = jnp.where(searching, _reseed(source, start, beta, jax.random.fold_in(job_key, job)), start)
+        goal = jnp.where(searching, jnp.maximum(tolerance, _SEARCH_TOLERANCE), tolerance)
+        # Relevance never exceeds complexity, so up to beta = 1 nothing beats one cluster.
+        wanted = jnp.where(searching, beta > 1, needed)
+        found = relax(source, beta, start, tolerance=goal, max_steps=jnp.where(wanted, max_steps, 0))
+        complexity, relevance = source.complexity(found.state), source.relevance(found.state)
+        gain = curve.complexity[point] - complexity - beta * (curve.relevance[point] - relevance)
+        keep = wanted & (~searching | (gain > margins[point]))
+        encoder, merged = _tidy(source, found.state, 3 * jnp.sqrt(goal))
+        status = jnp.where(searching | (merged & (found.status == Status.CONVERGED)), RUNNING, found.status)
+        entry = _Curve(encoder, complexity, relevance, status, found.residual, curve.steps[point])
+        curve = jax.tree.map(
+            lambda all, new: all.at[point].set(jnp.where(keep, new, all[point])), curve, entry
+        )
+        curve = curve._replace(steps=curve.steps.at[point].add(found.steps))
+        return (curve, job + 1), jnp.zeros((), dtype), verdict(~searching & ~needed)
+
+    one_cluster = jax.nn.one_hot(jnp.zeros((count, items), int), width, dtype=dtype)
+    zeros = jnp.zeros(count, dtype)
+    trivial = zeros + source.relevance(one_cluster[0, :, :1])
+    first = _Curve(
+        one_cluster, zeros, trivial, jnp.full(count, RUNNING, jnp.int32), zeros, zeros.astype(jnp.int32)
+    )
+    jobs = converge(
+        step, (first, jnp.int32(0)), max_steps=len(schedule) + _JOBS_PER_POINT * count, valid=valid
+    )
+    curve = jobs.state[0]
+    return Outcome(curve.encoders, jnp.maximum(curve.status, jobs.status), curve.residual, curve.steps)
+
+
+def _fresh_partitions(
+    source: Source, width: int, restarts: int, key: PRNGKeyArray, valid: ArrayLike
+) -> Int[Array, "N X"]:
+    """The best partition for infinite beta, then random ones if clusters are too few for every item."""
+    items = len(source.joint)
+    if width >= items:
+        return jnp.arange(items)[None]
+    hard_key, seed_key = jax.random.split(key)
+    best = find_partition(source, width, width, hard_key, restarts=restarts, max_steps=100, valid=valid)
+    return jnp.concatenate(
+        [best.state[None], seed_partitions(source, width, width, -(-restarts // 4), seed_key)]
+    )
+
+
+def _schedule(points: int, partitions: int) -> Int[np.ndarray, "jobs 3"]:
+    """Each job's beta and the beta it starts from, as ranks, and its fresh partition or else -1."""
+    top = points - 1
+    jobs = [(top, top, 0)]
+    if partitions > 1:
+        tries = max(partitions - 1, 2 * points)
+        jobs += [(job % points, 0, 1 + job % (partitions - 1)) for job in range(tries)]
+    # Rank 0 still holds one cluster unless a fresh start has beaten it, and growing from there is a start too.
+    jobs = [(0, 0, -1), *jobs]
+    jobs += [(rank, rank - 1, -1) for rank in range(1, points)]
+    jobs += [(rank, min(rank + 1, top), -1) for rank in reversed(range(points))]
+    return np.array(jobs, np.int32)
+
+
+def _reseed(source: Source, encoder: Array, beta: Array, key: PRNGKeyArray) -> Float[Array, "X T"]:
+    """The encoder, blurred, with each unused cluster given a share of an item that has none to itself.
+
+    The iteration can neither revive a cluster nor leave a zero. Seeds grow only where they lower the
+    Lagrangian, which also finds the clusters that appear by a jump and not by a split.
+    """
+    joint = source.mass[:, None] * encoder
+    unused = joint.sum(0) == 0
+    shared = jnp.sum(joint * (1 - normalize(joint, 0)), axis=1)
+    ranking = jnp.argsort(-jnp.log(shared) - jax.random.gumbel(key, shared.shape, shared.dtype))
+    chosen = ranking[(jnp.cumsum(unused) - 1) % len(ranking)]
+    seeds = (jnp.arange(len(ranking))[:, None] == chosen[None]) & unused[None]
+    encoder = normalize(jnp.where(seeds, _SEED_SHARE, encoder))
+    blur = 0.03 / (1 + beta)
+    return (1 - blur) * encoder + blur * matmul(source.mass, encoder)[None]
+
+
+def _tidy(source: Source, encoder: Array, closeness: Array) -> tuple[Float[Array, "X T"], Bool[Array, ""]]:
+    """The encoder with vanishing clusters dropped and copies merged, and whether there were any."""
+    joint = source.mass[:, None] * encoder
+    mass = joint.sum(0)
+    faint = jnp.where(joint > 0, encoder, 0).max(0) < jnp.minimum(closeness, 0.5 / len(mass))
+    amplitudes = jnp.sqrt(normalize(joint, 0))
+    alike = matmul(amplitudes.T, amplitudes) > 1 - closeness
+    clusters = jnp.arange(len(mass))
+    heir = jnp.argmax(jnp.where(alike | (clusters[:, None] == clusters[None]), mass[None], -1), axis=1)
+    heir = heir[heir]
+    inherited = jnp.where((heir[:, None] == clusters[None]) & ~faint[:, None], mass[:, None], 0).sum(0)
+    # Copies have the same p(x|t), so merging them rescales one. An item left with none joins them all.
+    merged = encoder * safe_divide(inherited, mass)[None]
+    merged = normalize(jnp.where(merged.sum(1, keepdims=True) > 0, merged, inherited[None]))
+    return merged, jnp.any((mass > 0) & (inherited == 0))

@@ -1,0 +1,210 @@
+"""Clusters of goals for which a policy acts alike, and how many of them are natural."""
+
+import math
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from telicjax.bottleneck.derivatives import read_hard
+from telicjax.bottleneck.hard import find_partition
+from telicjax.bottleneck.inputs import as_joint, as_table, blank_if_invalid, require_key, soft_settings
+from telicjax.bottleneck.plain import solve_soft
+from telicjax.bottleneck.source import Source
+from telicjax.core.checks import is_traced, require, require_count, require_shape
+from telicjax.core.implicit import OnFailure, detach
+from telicjax.core.logspace import safe_divide
+from telicjax.core.memory import require_memory
+from telicjax.core.status import AbstractResult
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.worlds.tasks import TaskFamily
+
+# Arrays of G × S × A numbers at the search's peak, the policy included.
+_COPIES = 6
+
+
+class GoalClusters(AbstractResult):
+    """Goals `G` compressed into clusters `C`. An efficiency curve has a leading axis over sizes.
+
+    The residual is the relevance that the best move of one goal would add, or for soft clusters what one
+    more self-consistent update would gain.
+
+    Attributes:
+        encoder: `p(c|g)`; for hard clusters, zeros and ones.
+        relevance: `I(C;A|S)`, or `I(S;A|C)` for synergy clusters.
+        complexity: `I(G;C)`.
+        n_clusters: `|C|`.
+    """
+
+    encoder: Float[Array, "*K G C"]
+    relevance: Float[Array, "*K"]
+    complexity: Float[Array, "*K"]
+    n_clusters: Int[Array, "*K"]
+
+    @property
+    def labels(self) -> Int[Array, "*K G"]:
+        """Each goal's likeliest cluster. Hard clusters are numbered in order of their first goals."""
+        return jnp.argmax(self.encoder, axis=-1)
+
+    @property
+    def efficiency(self) -> Float[Array, "*K"]:
+        """`I(G;C) / log |C|`, the share of the bottleneck's capacity in use; 0 for one cluster."""
+        return safe_divide(self.complexity, jnp.log(self.n_clusters.astype(self.complexity.dtype)))
+
+
+class EfficiencyCurve(GoalClusters):
+    """`GoalClusters` for each of several sizes, with the encoders padded to the largest."""
+
+    @property
+    def natural(self) -> Int[Array, ""]:
+        """The number of clusters with the highest efficiency; of equals, the first listed.
+
+        Most worlds can be halved evenly, so 2 is chosen only if no larger size is offered.
+        """
+        best = jnp.argmax(self.efficiency - 2 * (self.n_clusters < 3), axis=-1, keepdims=True)
+        return jnp.take_along_axis(self.n_clusters, best, axis=-1)[..., 0]
+
+
+def cluster_goals(
+    policy: TabularPolicy,
+    tasks: TaskFamily,
+    n_clusters: int,
+    *,
+    key: PRNGKeyArray,
+    synergy: bool = False,
+    beta: ArrayLike = math.inf,
+    restarts: int = 48,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = 20_000,
+    on_failure: OnFailure = "nan",
+) -> GoalClusters:
+    """Group the goals so that the group and the state predict the action: minimize `I(G;C) - beta I(C;A|S)`.
+
+    Differentiable in the policy, the tasks' weights and `beta`.
+
+    Args:
+        policy: `[G, S, A]`, usually `relevant_information(tasks, beta=inf).policy`.
+        tasks: gives `p(g, s)`.
+        n_clusters: from 1 to the number of goals.
+        key: seeds the search.
+        synergy: maximize `I(S;A|C)` instead, which groups goals by their direction rather than by their room.
+        beta: infinity gives hard clusters, and a finite value soft ones.
+        restarts: random partitions to try.
+        tolerance: on the residual of soft clusters, as in `information_bottleneck`.
+        max_steps: the most updates from any one start.
+        on_failure: the derivative of an unsolved lane, "nan" or "zero".
+    """
+    valid = _require_problem(policy, tasks, "n_clusters", [n_clusters])
+    require_shape("beta", beta, ())
+    hard = not is_traced(beta) and beta == math.inf
+    dtype = jnp.result_type(policy.logits, tasks.weights, jnp.float32)
+    beta, tolerance, max_steps, usable = soft_settings("beta", beta, tolerance, max_steps, dtype)
+    search = (int(n_clusters), require_key(key), require_count("restarts", restarts))
+    problem = (policy, tasks.weights, tasks.environment.legal, bool(synergy), usable & valid)
+    if hard:
+        return _hard_clusters(problem, np.asarray(n_clusters, np.int32), *search, max_steps, on_failure)
+    return _soft_clusters(problem, beta, *search, tolerance, max_steps, on_failure)
+
+
+def efficiency_curve(
+    policy: TabularPolicy,
+    tasks: TaskFamily,
+    sizes: Sequence[int] | None = None,
+    *,
+    key: PRNGKeyArray,
+    synergy: bool = False,
+    restarts: int = 48,
+    max_steps: ArrayLike = 20_000,
+    on_failure: OnFailure = "nan",
+) -> EfficiencyCurve:
+    """Hard `cluster_goals` for each of `sizes` in one compilation; `.natural` is the most efficient size.
+
+    `sizes` defaults to 2 to 10, or to as many of those as there are goals.
+    """
+    sizes = range(min(2, tasks.n_goals), min(10, tasks.n_goals) + 1) if sizes is None else sizes
+    require_shape("sizes", sizes, ("K",))
+    valid = _require_problem(policy, tasks, "sizes", sizes)
+    problem = (policy, tasks.weights, tasks.environment.legal, bool(synergy), jnp.asarray(valid))
+    search = (int(max(sizes)), require_key(key), require_count("restarts", restarts))
+    return _hard_clusters(problem, np.asarray(sizes, np.int32), *search, jnp.asarray(max_steps), on_failure)
+
+
+def _require_problem(policy: TabularPolicy, tasks: TaskFamily, name: str, sizes: Sequence[int]) -> ArrayLike:
+    if not isinstance(policy, TabularPolicy):
+        raise ValueError(
+            f"policy must be a TabularPolicy, such as solution.policy, not {type(policy).__name__}"
+        )
+    goals, (states, actions) = tasks.n_goals, tasks.environment.legal.shape
+    require_shape("policy", policy.logits, (goals, states, actions))
+    if not len(sizes) or max(require_count(name, size) for size in sizes) > goals:
+        raise ValueError(f"{name} must be from 1 to the number of goals, {goals}")
+    each = _COPIES * states * actions * policy.logits.dtype.itemsize
+    require_memory(f"clustering on {states:,} states", each, goals, "goals")
+    legal = tasks.environment.legal
+    message = "policy holds NaN or +inf, or has a state in which it takes no legal action"
+    return require(lambda _, acts: acts, _acts(policy.logits, legal), message=message)
+
+
+@jax.jit
+def _acts(logits: Array, legal: Array) -> Array:
+    # Whole arrays are checked on the device, where NumPy would take as long as the clustering.
+    return jnp.all(logits < jnp.inf) & jnp.all(jnp.any((logits > -jnp.inf) & legal[None], axis=2))
+
+
+def _source(
+    policy: TabularPolicy, weights: Array, legal: Array, synergy: bool, valid: Array
+) -> tuple[Source, Array]:
+    valid &= jnp.all(weights >= 0) & (weights.sum() > 0) & (weights.sum() < jnp.inf)
+    policy = eqx.tree_at(lambda p: p.logits, policy, jnp.where(valid, as_table(policy.logits), 0))
+    joint = weights[..., None] * jnp.exp(policy.log_probs_within(legal))
+    return Source(as_joint(joint, valid), synergy), valid
+
+
+@eqx.filter_jit
+def _hard_clusters(
+    problem: tuple,
+    sizes: Int[Array, "*K"],
+    width: int,
+    key: PRNGKeyArray,
+    restarts: int,
+    max_steps: Array,
+    on_failure: OnFailure,
+) -> GoalClusters:
+    source, valid = _source(*problem)
+
+    def one_size(size: Array) -> tuple[Array, ...]:
+        found = find_partition(
+            detach(source), width, size, key, restarts=restarts, max_steps=max_steps, valid=valid
+        )
+        encoder = jax.nn.one_hot(found.state, width, dtype=source.joint.dtype)
+        reading = read_hard(source, encoder, found.status, on_failure)
+        return *found[1:], *(blank_if_invalid(value, found.status) for value in reading), size
+
+    return EfficiencyCurve(*jax.lax.map(one_size, sizes)) if sizes.ndim else GoalClusters(*one_size(sizes))
+
+
+@eqx.filter_jit
+def _soft_clusters(
+    problem: tuple,
+    beta: Array,
+    width: int,
+    key: PRNGKeyArray,
+    restarts: int,
+    tolerance: Array,
+    max_steps: Array,
+    on_failure: OnFailure,
+) -> GoalClusters:
+    source, valid = _source(*problem)
+    soft = solve_soft(source, beta, width, key, restarts, tolerance, max_steps, valid, on_failure)
+    return GoalClusters(
+        soft.status,
+        soft.residual,
+        soft.steps,
+        soft.encoder,
+        soft.relevance,
+        soft.complexity,
+        jnp.int32(width),
+    )

@@ -1,0 +1,54 @@
+"""The handling of arguments that the public bottleneck solvers share."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from telicjax.bottleneck.soft import default_tolerance
+from telicjax.core.checks import as_float, require_within
+from telicjax.core.implicit import detach
+from telicjax.core.logspace import normalize
+from telicjax.core.status import Status
+
+
+def as_table(table: ArrayLike) -> Float[Array, "..."]:
+    """A table in float32 or float64."""
+    table = as_float(table)
+    return table.astype(jnp.promote_types(table.dtype, jnp.float32))
+
+
+def require_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A JAX random key, which a bare seed is often mistaken for."""
+    if not eqx.is_array(key) or not (key.ndim == 1 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        raise ValueError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
+    return key
+
+
+def soft_settings(
+    name: str, betas: ArrayLike, tolerance: ArrayLike | None, max_steps: ArrayLike, dtype: jnp.dtype
+) -> tuple[Array, Array, Array, Bool[Array, ""]]:
+    """The three settings as arrays, so that their values never recompile, and whether they are valid."""
+    tolerance = default_tolerance(dtype) if tolerance is None else tolerance
+    valid = (
+        require_within(name, betas, 0, math.inf)
+        & require_within("tolerance", tolerance, 0, math.inf)
+        & require_within("max_steps", max_steps, 1, math.inf)
+    )
+    betas = jnp.asarray(betas, dtype)
+    if not betas.size:
+        raise ValueError(f"{name} is empty")
+    return betas, jnp.asarray(tolerance, dtype), jnp.asarray(max_steps, jnp.int32), jnp.asarray(valid)
+
+
+def blank_if_invalid(value: Array, status: Array) -> Array:
+    """NaN in place of numbers that were computed from invalid input."""
+    return value + jnp.where(status == Status.INVALID_INPUT, jnp.nan, 0).astype(value.dtype)
+
+
+def as_joint(table: Array, valid: Array) -> Array:
+    """The table normalized. An invalid one is replaced, so that its NaN cannot reach a shared parameter."""
+    table = jnp.where(valid, table, 1)
+    return normalize(table / detach(table.max()), None)

@@ -1,0 +1,63 @@
+"""Where the search for clusters starts: well-spread random partitions, and a smaller table to try them on."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from telicjax.bottleneck.source import Source
+from telicjax.core.linear import einsum, matmul
+from telicjax.core.logspace import normalize
+
+_CANDIDATES = 3
+
+
+def seed_partitions(
+    source: Source, width: int, size: ArrayLike, count: int, key: PRNGKeyArray
+) -> Int[Array, "count X"]:
+    """`count` partitions of the items into `size <= width` clusters; `size` may be traced."""
+    draws = jax.random.uniform(key, (count, width, _CANDIDATES), source.joint.dtype)
+    table = source.joint.reshape(len(source.joint), -1)
+    return jax.vmap(lambda draws: _spread(table, size, draws))(draws)
+
+
+def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:
+    """The source with similar contexts merged, if there are many more than `width` clusters can need.
+
+    Neighbouring states tell goals apart in much the same way, so a few dozen groups of them rank partitions
+    nearly as all of them do.
+    """
+    items, contexts, _ = source.joint.shape
+    groups = max(32, 4 * width, 2 * math.isqrt(contexts))
+    if contexts <= groups:
+        return source
+    witnesses = min(items, max(128, groups))
+    draws = jax.random.uniform(key, (groups + witnesses,), source.joint.dtype)
+    sample = source.joint if witnesses == items else source.joint[_draw(source.mass, draws[groups:])]
+    labels = _spread(sample.swapaxes(0, 1).reshape(contexts, -1), groups, draws[:groups, None])
+    members = jax.nn.one_hot(labels, groups, dtype=source.joint.dtype)
+    return Source(einsum("xzy,zg->xgy", source.joint, members), source.synergy)
+
+
+def _draw(weights: Float[Array, " N"], uniforms: Float[Array, " count"]) -> Int[Array, " count"]:
+    ends = jnp.cumsum(weights)
+    return jnp.sum(ends[None, :-1] <= uniforms[:, None] * ends[-1], axis=1)
+
+
+def _spread(table: Float[Array, "N J"], size: ArrayLike, draws: Float[Array, "width C"]) -> Int[Array, " N"]:
+    """Greedy k-means++ on the rows in Hellinger distance, which stays finite where supports differ."""
+    mass, points = table.sum(1), jnp.sqrt(normalize(table))
+
+    def add(label: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        labels, nearest = carry
+        centres = points[_draw(mass * nearest**2, draws[label])]
+        distances = jnp.maximum(1 - matmul(centres, points.T), 0)
+        costs = jnp.sum(jnp.minimum(distances, nearest[None]) * mass[None], axis=1)
+        # The first centre is not chosen greedily, or every partition would start from the middle.
+        distance = distances[jnp.where(label == 0, 0, jnp.argmin(costs))]
+        closer = (distance < nearest) & (label < size)
+        return jnp.where(closer, label, labels), jnp.where(closer, distance, nearest)
+
+    start = (jnp.zeros(len(table), jnp.int32), jnp.full(len(table), 2, table.dtype))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(draws)), add, start)[0]

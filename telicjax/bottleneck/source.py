@@ -1,0 +1,70 @@
+"""What a bottleneck compresses, and the two informations by which an encoder is judged."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from telicjax.core.information import conditional_information
+from telicjax.core.linear import matmul
+from telicjax.core.logspace import normalize, safe_divide, safe_log
+
+
+class Source(eqx.Module):
+    """Items `X` whose clusters `T` should predict an outcome `Y` in a context `Z`.
+
+    Relevance is `I(T;Y|Z)`, or `I(Z;Y|T)` with `synergy`. The plain bottleneck has one context. For goal
+    clusters the items are goals, the contexts states and the outcomes actions.
+
+    Attributes:
+        joint: `p(x, z, y)`.
+    """
+
+    joint: Float[Array, "X Z Y"]
+    synergy: bool = eqx.field(static=True, default=False)
+
+    @property
+    def mass(self) -> Float[Array, " X"]:
+        """`p(x)`."""
+        return self.joint.sum((1, 2))
+
+    def pool(self, encoder: Float[Array, "X T"]) -> Float[Array, "T Z Y"]:
+        """`p(t, z, y)`."""
+        pooled = matmul(encoder.T, self.joint.reshape(len(encoder), -1))
+        return pooled.reshape(-1, *self.joint.shape[1:])
+
+    def complexity(self, encoder: Float[Array, "X T"]) -> Float[Array, ""]:
+        """`I(X;T)`."""
+        return _information(self.mass[:, None] * encoder)
+
+    def relevance(self, encoder: Float[Array, "X T"]) -> Float[Array, ""]:
+        """`I(T;Y|Z)` or `I(Z;Y|T)`."""
+        pooled = self.pool(encoder)
+        return _information(pooled if self.synergy else pooled.swapaxes(0, 1))
+
+    def logits(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
+        """The logits of the best encoder for these clusters: `log p(t) - beta * distortion(x, t)`."""
+        # Odds against the undivided table are small where there is little information, and keep its digits.
+        gain = _log_odds(pooled, self.joint.sum(0, keepdims=True))
+        if self.synergy:
+            gain = gain - _log_odds(pooled.sum(1, keepdims=True), self.joint.sum((0, 1), keepdims=True))
+        rows = safe_divide(self.joint.reshape(len(self.joint), -1), self.mass[:, None])
+        return safe_log(pooled.sum((1, 2)))[None] + matmul(rows, beta * gain.reshape(len(gain), -1).T)
+
+
+def floored(probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Probabilities plus the least amount (1e-18 in float32) whose logarithm has two finite derivatives.
+
+    A matrix product cannot cancel the logarithm of 0 with a weight of 0.
+    """
+    return probs + 10 * jnp.finfo(probs.dtype).tiny ** 0.5
+
+
+def _log_odds(table: Array, base: Array) -> Array:
+    table, base = floored(table), floored(base)
+    return jnp.log(normalize(table) * (base.sum(-1, keepdims=True) / base))
+
+
+def _information(joint: Array) -> Array:
+    # Masses that vanish would overflow the derivatives of a quotient, and add nothing to the value.
+    joint = jnp.where(joint < floored(jnp.zeros((), joint.dtype)), 0, joint)
+    return conditional_information(joint)
