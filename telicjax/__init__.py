@@ -16,3 +16,7 @@ from telicjax.telic.learning import LearnedPolicy, learn_policy
 from telicjax.telic.markov import MarkovExperiences
 from telicjax.telic.projection import Projection, project, telic_distance
 from telicjax.telic.state import TelicState
+from telicjax.io.results import load_results, save_results
+from telicjax.policies.storage import load_policy, save_policy
+from telicjax.sweeps.hosts import join_hosts
+from telicjax.sweeps.run import sweep

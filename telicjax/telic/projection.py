@@ -38,7 +38,7 @@ class Projection(AbstractResult):
     distance: Float[Array, ""]
     multipliers: Float[Array, " K"]
     moments: Float[Array, " K"]
-    experiences: Any
+    experiences: Any = eqx.field(metadata={"swept": False})
     standard_error: Float[Array, ""]
     effective_samples: Float[Array, ""]
 

@@ -99,10 +99,15 @@ class GridWorld(eqx.Module):
         return cls(read_map(path, legend), slip=slip, neighbours=neighbours)
 
     @property
+    def kinds(self) -> Int[np.ndarray, " S"]:
+        """Each state's `Cell` code."""
+        grid = np.asarray(self.grid)
+        return grid[grid != Cell.WALL]
+
+    @property
     def goals(self) -> Int[np.ndarray, " marked"]:
         """The states that the map marks as goals."""
-        grid = np.asarray(self.grid)
-        return np.flatnonzero(grid[grid != Cell.WALL] == Cell.GOAL)
+        return np.flatnonzero(self.kinds == Cell.GOAL)
 
     @property
     def step_lengths(self) -> Float[Array, " A"]:

@@ -1,0 +1,108 @@
+"""The `telicjax` command."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import tyro
+
+from telicjax.studies.catalog import CONFIGS, builtin_studies
+from telicjax.sweeps.hosts import join_hosts
+
+
+def list_studies(study: Annotated[str | None, tyro.conf.Positional] = None) -> None:
+    """List the built-in studies, or print one's config with its default settings.
+
+    Args:
+        study: the study whose config to print.
+    """
+    if study is None:
+        for name, config in builtin_studies().items():
+            print(f"{name:14} {config['description']}")
+        return
+    from telicjax.studies.config import study_module
+
+    study_module(study)
+    print((CONFIGS / f"{study}.toml").read_text(encoding="utf-8"), end="")
+
+
+def run(
+    study: Annotated[str, tyro.conf.Positional],
+    map: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None,
+    out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None,
+    set: Annotated[
+        tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="KEY=VALUE")
+    ] = (),
+    overwrite: bool = False,
+    coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None,
+    processes: int | None = None,
+    process: int | None = None,
+) -> None:
+    """Run a study and write its results, tables, figures and report.html. An interrupted run resumes.
+
+    Args:
+        study: a built-in study's name, or a TOML file.
+        map: an ASCII or MovingAI map, for studies on a grid world.
+        out: the results folder; by default results/STUDY.
+        set: settings to change, which `telicjax list STUDY` shows.
+        overwrite: replace the results that the folder holds.
+        coordinator: with several hosts, the address of process 0. Under Slurm it is found by itself.
+        processes: with several hosts, how many processes there are.
+        process: with several hosts, which one this is, from 0.
+    """
+    join_hosts(coordinator, processes, process)
+    _cache_compilations()
+    from telicjax.studies.runner import default_folder, run_study
+
+    settings = [setting for group in set for setting in group] + ([] if map is None else [f"map={map}"])
+    results = run_study(study, settings, out=out, overwrite=overwrite)
+    if results is not None:
+        _show(results, out or default_folder(study))
+
+
+def report(folder: Annotated[Path, tyro.conf.Positional]) -> None:
+    """Redraw a results folder's tables, figures and report.html without computing anything.
+
+    Args:
+        folder: the results folder.
+    """
+    from telicjax.studies.report import write_report
+
+    _show(write_report(folder), folder if folder.is_dir() else folder.parent)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input ends with one line that gives the cause, and exit status 1."""
+    commands = {"list": list_studies, "run": run, "report": report}
+    try:
+        tyro.extras.subcommand_cli_from_dict(
+            commands,
+            args=arguments,
+            prog="telicjax",
+            description="What a goal costs in information.",
+            config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+        )
+    except (ValueError, OSError, MemoryError) as error:
+        filename = getattr(error, "filename", None)
+        cause = f"{filename}: {error.strerror}" if isinstance(error, OSError) and filename else str(error)
+        sys.exit(f"telicjax: {' '.join(cause.split())}")
+    except KeyboardInterrupt:
+        print("telicjax: interrupted; run the same command to resume", file=sys.stderr)
+        sys.exit(130)
+
+
+def _show(results: Any, folder: Path) -> None:
+    from telicjax.studies.config import study_module
+
+    print(
+        *study_module(results.attrs["study"]).summary(results), f"Report: {folder / 'report.html'}", sep="\n"
+    )
+
+
+def _cache_compilations() -> None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "telicjax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

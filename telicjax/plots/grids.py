@@ -1,0 +1,61 @@
+"""Values and labels drawn on a map."""
+
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.image import AxesImage
+
+from telicjax.io.maps import Cell
+
+
+def plot_map(ax: Axes, grid: Int[ArrayLike, "rows columns"]) -> None:
+    """The walls and holes of `world.grid`. Cell (row, column) is centred at y = row, x = column."""
+    grid = np.asarray(grid)
+    shades = np.select([grid == Cell.WALL, grid == Cell.HOLE], [1, 2])
+    ax.imshow(
+        shades,
+        cmap=ListedColormap(["#f4f4f4", "#3a3a3a", "#9db4c8"]),
+        vmin=0,
+        vmax=2,
+        interpolation="nearest",
+    )
+    ax.set_axis_off()
+
+
+def plot_cell_values(
+    ax: Axes,
+    grid: Int[ArrayLike, "rows columns"],
+    values: Float[ArrayLike, " N"],
+    states: Int[ArrayLike, " N"] | None = None,
+    *,
+    label: str | None = None,
+    **options: Any,
+) -> AxesImage:
+    """Colour every state, or the given ones, by value. `label` adds a colour bar; options go to `imshow`."""
+    plot_map(ax, grid)
+    cells = np.argwhere(np.asarray(grid) != Cell.WALL)[slice(None) if states is None else np.asarray(states)]
+    image = np.full(np.shape(grid), np.nan)
+    image[cells[:, 0], cells[:, 1]] = values
+    drawn = ax.imshow(image, **{"cmap": "YlOrRd", "interpolation": "nearest"} | options)
+    if label is not None:
+        ax.figure.colorbar(drawn, ax=ax, label=label, shrink=0.8)
+    return drawn
+
+
+def plot_cell_labels(
+    ax: Axes,
+    grid: Int[ArrayLike, "rows columns"],
+    labels: Int[ArrayLike, " N"],
+    states: Int[ArrayLike, " N"] | None = None,
+) -> AxesImage:
+    """Colour every state, or the given ones, by its cluster."""
+    count = int(np.max(np.asarray(labels))) + 1
+    palette = mpl.colormaps["tab10" if count <= 10 else "tab20" if count <= 20 else "turbo"]
+    colours = palette(np.arange(count) if count <= 20 else np.linspace(0.05, 0.95, count))
+    return plot_cell_values(
+        ax, grid, labels, states, cmap=ListedColormap(colours), vmin=-0.5, vmax=count - 0.5
+    )

@@ -1,0 +1,68 @@
+"""Policies as NumPy archives of named arrays, without pickle."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from telicjax.io.atomic import write_atomically
+from telicjax.io.results import require_known_format
+from telicjax.policies.tabular import TabularPolicy
+
+FORMAT_VERSION = 1
+
+
+def save_policy(policy: PyTree, path: str | Path, *, overwrite: bool = False) -> None:
+    """Write the arrays and numbers of any policy, each under its path in the tree."""
+    arrays: dict[str, Any] = {name: np.asarray(leaf) for name, leaf in _named_leaves(policy).items()}
+    content = io.BytesIO()
+    np.savez(content, format_version=FORMAT_VERSION, kind=type(policy).__name__, **arrays)
+    write_atomically(path, content.getbuffer(), overwrite=overwrite)
+
+
+def load_policy(path: str | Path, like: PyTree = None) -> Any:
+    """Read a policy. Any but a `TabularPolicy` needs `like`, a policy built the same way, for its structure."""
+    try:
+        with Path(path).open("rb") as file:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    except (ValueError, zipfile.BadZipFile, EOFError):
+        raise ValueError(f"{path} is damaged or is not a saved policy") from None
+    require_known_format(path, arrays.pop("format_version", np.array(None)).item(), FORMAT_VERSION)
+    kind = str(arrays.pop("kind"))
+    if like is None:
+        if kind != TabularPolicy.__name__:
+            raise ValueError(f"{path} holds a {kind}; pass like=, a policy built the same way")
+        return TabularPolicy(arrays["policy.logits"])
+    wanted, found = (
+        {name: np.shape(leaf) for name, leaf in tree.items()} for tree in (_named_leaves(like), arrays)
+    )
+    for name in sorted(wanted.keys() | found.keys()):
+        if wanted.get(name) != found.get(name):
+            raise ValueError(
+                f"like does not match the {kind} in {path}: {name} is {found.get(name, 'absent')} in the file "
+                f"and {wanted.get(name, 'absent')} in like"
+            )
+
+    def restore(place: Any, leaf: Any) -> Any:
+        if not eqx.is_array_like(leaf):
+            return leaf
+        saved = arrays[_name(place)]
+        return jnp.asarray(saved) if eqx.is_array(leaf) else saved.item()
+
+    return jax.tree.map_with_path(restore, like)
+
+
+def _name(place: Any) -> str:
+    return "policy" + "".join(f".{jax.tree_util.keystr((key,), simple=True)}" for key in place)
+
+
+def _named_leaves(policy: PyTree) -> dict[str, Any]:
+    return {
+        _name(place): leaf for place, leaf in jax.tree.leaves_with_path(policy) if eqx.is_array_like(leaf)
+    }

@@ -1,0 +1,177 @@
+"""Running a pure function over a grid, in chunks, on every device."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PRNGKeyArray
+
+from telicjax.core.checks import require_count
+from telicjax.core.memory import require_memory
+from telicjax.core.status import Status
+from telicjax.io.results import provenance
+from telicjax.sweeps import hosts
+from telicjax.sweeps.grid import Grid
+from telicjax.sweeps.outputs import named_arrays
+from telicjax.sweeps.program import fingerprint, working_bytes
+from telicjax.sweeps.store import Store
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def sweep(
+    function: Callable[..., Any],
+    axes: Mapping[str, Any],
+    *,
+    key: PRNGKeyArray | None = None,
+    out: str | Path | None = None,
+    whole: str | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    memory: float | None = None,
+    chunk_size: int | None = None,
+    devices: Sequence[Any] | None = None,
+    progress: bool | str = True,
+) -> "xr.Dataset":
+    """Evaluate `function(**point)` at every combination of the axes' values, compiling it once.
+
+    Args:
+        function: pure and traceable. It returns an array, a solver's result, or a dict of those.
+        axes: the values of each keyword argument.
+        key: if given, `function` also gets `key=`, which depends only on this key and the point's place.
+        out: a folder for finished chunks and `results.nc`. Running again computes only what is missing.
+        whole: an axis that `function` gets all at once, so that it can warm-start along it. Outputs that
+            begin with an axis of that length are labelled with it.
+        dims: names for the further axes of outputs, as in `{"moments": ["feature"]}`.
+        memory: bytes of working memory per device; by default 512 MB on a CPU and a quarter of a GPU.
+        chunk_size: points per chunk, in place of sizing them from `memory`.
+        devices: by default all, on every host.
+        progress: whether to show a progress bar and a count of failures, or the bar's label.
+
+    Returns:
+        A variable per output, over the axes. The attribute `failures` counts the points whose `status` is not
+        converged or, if `function` returns no status, that have a NaN output.
+    """
+    grid, dims = Grid(axes, whole), dims or {}
+    if key is not None and "key" in grid.axes:
+        raise ValueError('an axis cannot be named "key" when key is given')
+
+    def at(point: Array) -> dict[str, Array]:
+        keys = {} if key is None else {"key": jax.random.fold_in(key, point)}
+        return named_arrays(function(**grid.arguments(point), **keys))
+
+    program, shapes = jax.make_jaxpr(at, return_shape=True)(np.int32(0))
+    if unknown := dims.keys() - shapes.keys():
+        raise ValueError(f"dims names {sorted(unknown)}, but the outputs are {list(shapes)}")
+    require_memory(
+        "the sweep's output", sum(s.size * s.dtype.itemsize for s in shapes.values()), grid.size, "points"
+    )
+    values = {name: np.zeros((grid.size, *s.shape), s.dtype) for name, s in shapes.items()}
+    grid.label(values, dims)  # a clash of names fails now, not after the work
+    finished = np.zeros(grid.size, bool)
+
+    identity = {}
+    if out is not None or jax.process_count() > 1:
+        identity = {"grid_hash": grid.fingerprint(), "function_hash": fingerprint(program)}
+        hosts.require_same_everywhere("the sweep's function or grid", "".join(identity.values()))
+    store = None if out is None else Store(out, identity)
+
+    def keep(points: np.ndarray, chunk: dict[str, np.ndarray]) -> None:
+        contiguous = points[-1] - points[0] + 1 == len(points)
+        where = slice(points[0], points[-1] + 1) if contiguous else points
+        finished[where] = True
+        for name, value in chunk.items():
+            values[name][where] = value
+
+    if store is not None:
+        hosts.on_leader(lambda: [keep(*chunk) for chunk in store.open()])
+        finished = hosts.share(finished)
+        values = {name: hosts.share(value) if finished.any() else value for name, value in values.items()}
+
+    missing = np.flatnonzero(~finished).astype(np.int32)
+    mesh = Mesh(np.array(jax.devices() if devices is None else devices), "points")
+    size = _chunk_size(len(missing), working_bytes(program), mesh, memory, chunk_size)
+    compute = _compiled(program, mesh)
+    with _progress_bar(grid.size, grid.size - len(missing), progress) as bar:
+        for points in (missing[start : start + size] for start in range(0, len(missing), size)):
+            padded = compute(np.pad(points, (0, size - len(points)), mode="edge"))
+            chunk = {
+                name: np.asarray(value)[: len(points)] for name, value in zip(shapes, padded, strict=True)
+            }
+            keep(points, chunk)
+            if store is not None:
+                hosts.on_leader(lambda points=points, chunk=chunk: store.add(points, chunk))
+            bar.update(len(points))
+
+    failures, causes = _failures(values)
+    results = grid.label(values, dims).assign_attrs(failures=failures, **provenance(), **identity)
+    if store is not None:
+        hosts.on_leader(lambda: store.finish(results))
+    if failures and progress and hosts.is_leader():
+        print(f"{failures:,} points of the sweep failed: {causes}", file=sys.stderr)
+    return results
+
+
+def _chunk_size(points: int, each: int, mesh: Mesh, memory: float | None, chunk_size: int | None) -> int:
+    """A multiple of the number of devices, the same on every host."""
+    share = max(1, math.ceil(points / mesh.size))
+    if chunk_size is not None:
+        return mesh.size * min(share, math.ceil(require_count("chunk_size", chunk_size) / mesh.size))
+    device = mesh.local_devices[0]
+    on_cpu = device.platform == "cpu"
+    if memory is None:
+        memory = 2**29 if on_cpu else (device.memory_stats() or {}).get("bytes_limit", 2**32) / 4
+    if memory is None or not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory}")
+    # Many chunks make for steady progress and little lost work, but each must keep its device busy.
+    busy = (2**22 if on_cpu else 2**31) // each
+    most = max(1, int(min(memory / each, max(share / 16, busy))))
+    return hosts.share_json(mesh.size * math.ceil(share / math.ceil(share / most)))
+
+
+def _compiled(program: Any, mesh: Mesh) -> Callable[[np.ndarray], list[Array]]:
+    """`jit(shard_map(vmap(program)))`. Constants are arguments, which keeps them out of the compiled code."""
+    everywhere, split = PartitionSpec(), PartitionSpec("points")
+
+    def chunk(constants: list, points: Array) -> list[Array]:
+        return jax.vmap(lambda point: jax.core.eval_jaxpr(program.jaxpr, constants, point))(points)
+
+    mapped = jax.shard_map(chunk, mesh=mesh, in_specs=(everywhere, split), out_specs=split, check_vma=False)
+    jitted = jax.jit(
+        mapped, out_shardings=NamedSharding(mesh, everywhere if jax.process_count() > 1 else split)
+    )
+    constants = [jnp.asarray(constant) for constant in program.consts]
+    if jax.process_count() == 1:
+        constants = jax.device_put(constants, NamedSharding(mesh, everywhere))
+    return lambda points: jitted(constants, points)
+
+
+def _progress_bar(total: int, done: int, progress: bool | str) -> Any:
+    from tqdm import tqdm
+
+    label = progress if isinstance(progress, str) else "sweep"
+    return tqdm(
+        desc=label,
+        total=total,
+        initial=done,
+        unit="point",
+        delay=1,
+        disable=not (progress and hosts.is_leader()),
+    )
+
+
+def _failures(values: dict[str, np.ndarray]) -> tuple[int, str]:
+    if "status" in values:
+        counts = {code: int(np.sum(values["status"] == code)) for code in Status if code != Status.CONVERGED}
+        causes = [
+            f"{count:,} {code.name.lower().replace('_', ' ')}" for code, count in counts.items() if count
+        ]
+        return sum(counts.values()), ", ".join(causes)
+    undefined = [np.isnan(value).reshape(len(value), -1).any(1) for value in values.values() if value.size]
+    return int(np.any(undefined, axis=0).sum()), "they hold NaN"

@@ -1,0 +1,88 @@
+"""The folder of a resumable sweep: a manifest that says which sweep it is, and a file per finished chunk."""
+
+import hashlib
+import io
+import json
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from telicjax.io.atomic import write_atomically
+from telicjax.io.results import load_results, require_known_format, save_results
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+FORMAT_VERSION = 1
+
+
+class Store:
+    """No file is ever changed in place, so two runs can share a folder and a killed one leaves it whole."""
+
+    def __init__(self, folder: str | Path, identity: dict[str, str]) -> None:
+        """`identity` holds a hash of each thing that must not differ between runs."""
+        self.folder, self.identity = Path(folder), identity
+        self.chunks, self.results = self.folder / "chunks", self.folder / "results.nc"
+
+    def open(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """Claim the folder, or check that it holds this sweep, and yield its finished points and their values."""
+        if self.results.exists():
+            self._require_ours(load_results(self.results).attrs)
+        if not self.chunks.exists():
+            self._claim()
+        manifest = self.chunks / "manifest.json"
+        try:
+            found = dict(json.loads(manifest.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            raise ValueError(
+                f"{self.chunks} is not a sweep's folder: it has no readable manifest.json"
+            ) from None
+        require_known_format(manifest, found.get("format_version"), FORMAT_VERSION)
+        self._require_ours(found)
+        for path in sorted(self.chunks.glob("*.npz")):
+            try:
+                with path.open("rb") as file:
+                    values = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            except (zipfile.BadZipFile, EOFError, ValueError):
+                continue  # cut short by a copy or a failing disk; its points are computed again
+            yield (
+                values.pop("points"),
+                {name.removeprefix("output."): value for name, value in values.items()},
+            )
+
+    def add(self, points: np.ndarray, values: dict[str, np.ndarray]) -> None:
+        """Keep a finished chunk."""
+        content = io.BytesIO()
+        arrays: dict[str, Any] = {f"output.{name}": value for name, value in values.items()}
+        np.savez(content, points=points, **arrays)
+        name = f"{points[0]:010}-{hashlib.sha256(points.tobytes()).hexdigest()[:12]}.npz"
+        write_atomically(self.chunks / name, content.getbuffer())
+
+    def finish(self, results: "xr.Dataset") -> None:
+        """Write the whole result, unless an earlier run has."""
+        if not self.results.exists():
+            save_results(results, self.results, overwrite=True)
+
+    def _claim(self) -> None:
+        # Renaming a folder fails if another run has got there first, which renaming a file would not.
+        draft = self.folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            manifest = {"format_version": FORMAT_VERSION} | self.identity
+            write_atomically(draft / "manifest.json", json.dumps(manifest, indent=1).encode())
+            draft.rename(self.chunks)
+        except OSError:
+            if not self.chunks.is_dir():
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _require_ours(self, found: dict[Any, Any]) -> None:
+        for part, digest in self.identity.items():
+            if found.get(part) != digest:
+                what = part.removesuffix("_hash")
+                raise ValueError(f"{self.folder} holds results for a different {what}; choose another folder")
