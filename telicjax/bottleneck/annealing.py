@@ -9,20 +9,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.hard import find_partition
+from telicjax.bottleneck.reseeding import reseed, tidy
 from telicjax.bottleneck.seeding import seed_partitions
-from telicjax.bottleneck.soft import relax
+from telicjax.bottleneck.soft import SEARCH_TOLERANCE, relax
 from telicjax.bottleneck.source import Source
-from telicjax.core.linear import matmul
-from telicjax.core.logspace import normalize, safe_divide
 from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import RUNNING, Status, verdict
 
-# Rival encoders need only be told apart; the winner alone is taken to the final tolerance.
-_SEARCH_TOLERANCE = 1e-6
-_SEED_SHARE = 0.1
 _JOBS_PER_POINT = 16
 
 
@@ -83,15 +79,17 @@ def anneal(
         start = jnp.where(
             searching & (fresh >= 0), jax.nn.one_hot(partitions[fresh], width, dtype=dtype), start
         )
-        start = jnp.where(searching, _reseed(source, start, beta, jax.random.fold_in(job_key, job)), start)
-        goal = jnp.where(searching, jnp.maximum(tolerance, _SEARCH_TOLERANCE), tolerance)
+        start = jnp.where(
+            searching, reseed(source.mass, start, beta, jax.random.fold_in(job_key, job)), start
+        )
+        goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
         # Relevance never exceeds complexity, so up to beta = 1 nothing beats one cluster.
         wanted = jnp.where(searching, beta > 1, needed)
         found = relax(source, beta, start, tolerance=goal, max_steps=jnp.where(wanted, max_steps, 0))
         complexity, relevance = source.complexity(found.state), source.relevance(found.state)
         gain = curve.complexity[point] - complexity - beta * (curve.relevance[point] - relevance)
         keep = wanted & (~searching | (gain > margins[point]))
-        encoder, merged = _tidy(source, found.state, 3 * jnp.sqrt(goal))
+        encoder, merged = tidy(source.mass, found.state, goal)
         status = jnp.where(searching | (merged & (found.status == Status.CONVERGED)), RUNNING, found.status)
         entry = _Curve(encoder, complexity, relevance, status, found.residual, curve.steps[point])
         curve = jax.tree.map(
@@ -130,46 +128,11 @@ def _fresh_partitions(
 def _schedule(points: int, partitions: int) -> Int[np.ndarray, "jobs 3"]:
     """Each job's beta and the beta it starts from, as ranks, and its fresh partition or else -1."""
     top = points - 1
-    jobs = [(top, top, 0)]
+    # Every point starts with one cluster, so the first job grows clusters from nothing.
+    jobs = [(0, 0, -1), (top, top, 0)]
     if partitions > 1:
         tries = max(partitions - 1, 2 * points)
         jobs += [(job % points, 0, 1 + job % (partitions - 1)) for job in range(tries)]
-    # Rank 0 still holds one cluster unless a fresh start has beaten it, and growing from there is a start too.
-    jobs = [(0, 0, -1), *jobs]
     jobs += [(rank, rank - 1, -1) for rank in range(1, points)]
     jobs += [(rank, min(rank + 1, top), -1) for rank in reversed(range(points))]
     return np.array(jobs, np.int32)
-
-
-def _reseed(source: Source, encoder: Array, beta: Array, key: PRNGKeyArray) -> Float[Array, "X T"]:
-    """The encoder, blurred, with each unused cluster given a share of an item that has none to itself.
-
-    The iteration can neither revive a cluster nor leave a zero. Seeds grow only where they lower the
-    Lagrangian, which also finds the clusters that appear by a jump and not by a split.
-    """
-    joint = source.mass[:, None] * encoder
-    unused = joint.sum(0) == 0
-    shared = jnp.sum(joint * (1 - normalize(joint, 0)), axis=1)
-    ranking = jnp.argsort(-jnp.log(shared) - jax.random.gumbel(key, shared.shape, shared.dtype))
-    chosen = ranking[(jnp.cumsum(unused) - 1) % len(ranking)]
-    seeds = (jnp.arange(len(ranking))[:, None] == chosen[None]) & unused[None]
-    encoder = normalize(jnp.where(seeds, _SEED_SHARE, encoder))
-    blur = 0.03 / (1 + beta)
-    return (1 - blur) * encoder + blur * matmul(source.mass, encoder)[None]
-
-
-def _tidy(source: Source, encoder: Array, closeness: Array) -> tuple[Float[Array, "X T"], Bool[Array, ""]]:
-    """The encoder with vanishing clusters dropped and copies merged, and whether there were any."""
-    joint = source.mass[:, None] * encoder
-    mass = joint.sum(0)
-    faint = jnp.where(joint > 0, encoder, 0).max(0) < jnp.minimum(closeness, 0.5 / len(mass))
-    amplitudes = jnp.sqrt(normalize(joint, 0))
-    alike = matmul(amplitudes.T, amplitudes) > 1 - closeness
-    clusters = jnp.arange(len(mass))
-    heir = jnp.argmax(jnp.where(alike | (clusters[:, None] == clusters[None]), mass[None], -1), axis=1)
-    heir = heir[heir]
-    inherited = jnp.where((heir[:, None] == clusters[None]) & ~faint[:, None], mass[:, None], 0).sum(0)
-    # Copies have the same p(x|t), so merging them rescales one. An item left with none joins them all.
-    merged = encoder * safe_divide(inherited, mass)[None]
-    merged = normalize(jnp.where(merged.sum(1, keepdims=True) > 0, merged, inherited[None]))
-    return merged, jnp.any((mass > 0) & (inherited == 0))

@@ -116,13 +116,14 @@ def efficiency_curve(
     *,
     key: PRNGKeyArray,
     synergy: bool = False,
-    restarts: int = 48,
+    restarts: int = 96,
     max_steps: ArrayLike = 20_000,
     on_failure: OnFailure = "nan",
 ) -> EfficiencyCurve:
     """Hard `cluster_goals` for each of `sizes` in one compilation; `.natural` is the most efficient size.
 
-    `sizes` defaults to 2 to 10, or to as many of those as there are goals.
+    `sizes` defaults to 2 to 10, or to as many of those as there are goals. Partitions that are nearly as
+    relevant as the best can differ in efficiency, so the search is twice as wide by default.
     """
     sizes = range(min(2, tasks.n_goals), min(10, tasks.n_goals) + 1) if sizes is None else sizes
     require_shape("sizes", sizes, ("K",))

@@ -17,8 +17,8 @@ from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import verdict
 
-_FINALISTS = 4
-_TRIAL_ROUNDS = 8
+_RESTARTS_PER_FINALIST = 6
+_TRIAL_ROUNDS = 6
 _FINAL_ROUNDS = 40
 _SHORTLIST = 32
 _BLOCK_ELEMENTS = 2**20
@@ -74,7 +74,7 @@ def find_partition(
     labels = seed_partitions(coarse, width, size, restarts, seed_key)
     if coarse is not source:
         labels, scores, _ = _move_together(_Table.of(coarse, width, size), labels, _TRIAL_ROUNDS)
-        labels = labels[_best_distinct(scores, min(_FINALISTS, restarts))]
+        labels = labels[_best_distinct(table.members(labels).astype(scores.dtype), scores, size)]
     labels, scores, margins = _move_together(table, labels, _FINAL_ROUNDS)
     best = jnp.argmax(scores)
     outcome = _move_exactly(table, labels[best], margins[best], max_steps, valid)
@@ -121,11 +121,20 @@ def _move_together(table: _Table, labels: Int[Array, "R X"], rounds: int) -> tup
     return jax.lax.while_loop(lambda c: (c[2] < 2) & (c[3] < rounds), one_round, (labels, record, 0, 0))[1]
 
 
-def _best_distinct(scores: Float[Array, " R"], count: int) -> Int[Array, " count"]:
-    order = jnp.argsort(-scores)
-    gaps = -jnp.diff(scores[order], prepend=jnp.inf)
-    repeated = gaps <= 4 * jnp.finfo(scores.dtype).eps * jnp.abs(scores[order])
-    return order[jnp.argsort(repeated, stable=True)[:count]]
+def _best_distinct(members: Float[Array, "R T X"], scores: Float[Array, " R"], size: ArrayLike) -> Array:
+    """The best restarts that are not near copies of a better one, and then the best of the rest.
+
+    The smaller table can rank two close rivals wrongly, and many restarts end at each of them.
+    """
+
+    def pick(ranks: Array, _: None) -> tuple[Array, Array]:
+        best = jnp.argmin(ranks)
+        agreement = matmul(members, members[best].T).max(2).sum(1) / members.shape[2]
+        copies = (agreement > 1 - jnp.minimum(0.1, 0.5 / size)) & (ranks < len(scores))
+        return (ranks + len(scores) * copies).at[best].set(2 * len(scores)), best
+
+    ranks = jnp.sum(scores[None] > scores[:, None], axis=1)
+    return jax.lax.scan(pick, ranks, length=-(-len(scores) // _RESTARTS_PER_FINALIST))[1]
 
 
 def _move_exactly(

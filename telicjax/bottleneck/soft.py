@@ -11,6 +11,9 @@ from telicjax.bottleneck.source import Source, floored
 from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import verdict
 
+SEARCH_TOLERANCE = 1e-6
+"""Rival encoders need only be told apart; the winner alone is taken to the final tolerance."""
+
 
 class _Iterate(NamedTuple):
     point: Array

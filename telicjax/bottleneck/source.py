@@ -34,12 +34,12 @@ class Source(eqx.Module):
 
     def complexity(self, encoder: Float[Array, "X T"]) -> Float[Array, ""]:
         """`I(X;T)`."""
-        return _information(self.mass[:, None] * encoder)
+        return table_information(self.mass[:, None] * encoder)
 
     def relevance(self, encoder: Float[Array, "X T"]) -> Float[Array, ""]:
         """`I(T;Y|Z)` or `I(Z;Y|T)`."""
         pooled = self.pool(encoder)
-        return _information(pooled if self.synergy else pooled.swapaxes(0, 1))
+        return table_information(pooled if self.synergy else pooled.swapaxes(0, 1))
 
     def logits(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
         """The logits of the best encoder for these clusters: `log p(t) - beta * distortion(x, t)`."""
@@ -64,7 +64,8 @@ def _log_odds(table: Array, base: Array) -> Array:
     return jnp.log(normalize(table) * (base.sum(-1, keepdims=True) / base))
 
 
-def _information(joint: Array) -> Array:
+def table_information(joint: Float[Array, "*Z X Y"]) -> Float[Array, ""]:
+    """`I(X;Y|Z)`, where probabilities may be vanishingly small."""
     # Masses that vanish would overflow the derivatives of a quotient, and add nothing to the value.
     joint = jnp.where(joint < floored(jnp.zeros((), joint.dtype)), 0, joint)
     return conditional_information(joint)
