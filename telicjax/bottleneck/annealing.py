@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.hard import find_partition
 from telicjax.bottleneck.reseeding import reseed, tidy
-from telicjax.bottleneck.seeding import seed_partitions
 from telicjax.bottleneck.soft import SEARCH_TOLERANCE, relax
 from telicjax.bottleneck.source import Source
 from telicjax.core.loop import Outcome, converge
@@ -114,15 +113,12 @@ def anneal(
 def _fresh_partitions(
     source: Source, width: int, restarts: int, key: PRNGKeyArray, valid: ArrayLike
 ) -> Int[Array, "N X"]:
-    """The best partition for infinite beta, then random ones if clusters are too few for every item."""
+    """The best partition for infinite beta, then other good ones if clusters are too few for every item."""
     items = len(source.joint)
     if width >= items:
         return jnp.arange(items)[None]
-    hard_key, seed_key = jax.random.split(key)
-    best = find_partition(source, width, width, hard_key, restarts=restarts, max_steps=100, valid=valid)
-    return jnp.concatenate(
-        [best.state[None], seed_partitions(source, width, width, -(-restarts // 4), seed_key)]
-    )
+    best, others = find_partition(source, width, width, key, restarts=restarts, max_steps=100, valid=valid)
+    return jnp.concatenate([best.state[None], others])
 
 
 def _schedule(points: int, partitions: int) -> Int[np.ndarray, "jobs 3"]:

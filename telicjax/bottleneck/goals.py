@@ -177,7 +177,7 @@ def _hard_clusters(
     source, valid = _source(*problem)
 
     def one_size(size: Array) -> tuple[Array, ...]:
-        found = find_partition(
+        found, _ = find_partition(
             detach(source), width, size, key, restarts=restarts, max_steps=max_steps, valid=valid
         )
         encoder = jax.nn.one_hot(found.state, width, dtype=source.joint.dtype)
