@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import require_count, require_shape
-from telicjax.policies.distributions import Categorical
+from telicjax.policies.distributions import Categorical, Normal
+from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 
@@ -69,11 +70,13 @@ class AbstractConditionedPolicy(AbstractPolicy):
 
 
 def as_policy(policy: Any) -> AbstractPolicy:
-    """Accept also a `TabularPolicy`, and any function or module from an observation to logits."""
+    """Accept also a `TabularPolicy`, a `GaussianPolicy`, and any function or module from an observation to logits."""
     if isinstance(policy, AbstractPolicy):
         return policy
     if isinstance(policy, TabularPolicy):
         return _Table(policy.log_probs)
+    if isinstance(policy, GaussianPolicy):
+        return _Constant(Normal(policy.mean, policy.log_scale))
     if not callable(policy):
         raise TypeError(
             f"policy must be a policy or a function of the observation, not {type(policy).__name__}"
@@ -92,7 +95,7 @@ def tabulate(policy: Any, *shape: int) -> TabularPolicy:
     policy = as_policy(policy)
     indices = jnp.indices([require_count("shape", size) for size in shape], jnp.int32).reshape(len(shape), -1)
     if _has_memory(policy, len(shape)):
-        raise ValueError("policy has a memory, so it is not a table; use sample_experiences")
+        raise ValueError("policy has a memory, so it is not a table; use SampledExperiences")
     choices = jax.vmap(policy)(indices[0] if len(shape) == 1 else tuple(indices))
     return TabularPolicy(_log_probs(choices).reshape(*shape, -1))
 
@@ -140,6 +143,13 @@ class _Table(AbstractPolicy):
             mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
         )
         return Categorical(rows)
+
+
+class _Constant(AbstractPolicy):
+    choice: Normal
+
+    def __call__(self, observation: PyTree, memory: PyTree = None) -> Normal:
+        return self.choice
 
 
 class _Function(AbstractPolicy):

@@ -1,4 +1,7 @@
-"""Distributions over actions, which is what a policy returns. Leading axes are independent decisions."""
+"""Distributions over one action, which is what a policy returns.
+
+`sample` also takes the batch that `vmap` returns, with one key, which saves making a key for each decision.
+"""
 
 import itertools
 import math
@@ -34,37 +37,40 @@ class Categorical(eqx.Module):
         """One action per decision."""
         return choose(key, self.probs)
 
-    def log_prob(self, action: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
-        """The log-probability of each decision's action."""
+    def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
+        """The log-probability of the action."""
         taken = jax.nn.one_hot(action, self.log_probs.shape[-1], dtype=bool)
         return jnp.where(taken, self.log_probs, 0).sum(-1)
 
-    def divergence(self, other: "Categorical") -> Float[Array, "*batch"]:
-        """`KL(self || other)` per decision."""
+    def divergence(self, other: "Categorical") -> Float[Array, ""]:
+        """`KL(self || other)`."""
         return relative_entropy(self.log_probs, other.log_probs)
 
 
 class Normal(eqx.Module):
-    """An action of `D` independent Gaussian components."""
+    """An action of independent Gaussian components, given their means and log standard deviations."""
 
-    mean: Float[Array, "*batch D"]
-    scale: Float[Array, "*batch D"]
+    mean: Float[Array, "*D"]
+    log_scale: Float[Array, "*D"]
 
-    def sample(self, key: PRNGKeyArray) -> Float[Array, "*batch D"]:
+    @property
+    def scale(self) -> Float[Array, "*D"]:
+        """The standard deviation."""
+        return jnp.exp(self.log_scale)
+
+    def sample(self, key: PRNGKeyArray) -> Float[Array, "*D"]:
         """One action per decision."""
         return self.mean + self.scale * jax.random.normal(key, self.mean.shape, self.mean.dtype)
 
-    def log_prob(self, action: Float[Array, "*batch D"]) -> Float[Array, "*batch"]:
-        """The log-density of each decision's action."""
+    def log_prob(self, action: Float[Array, "*D"]) -> Float[Array, ""]:
+        """The log-density of the action."""
         squares = ((action - self.mean) / self.scale) ** 2
-        return -jnp.sum(jnp.log(self.scale) + (squares + math.log(2 * math.pi)) / 2, -1)
+        return -jnp.sum(self.log_scale + (squares + math.log(2 * math.pi)) / 2)
 
-    def divergence(self, other: "Normal") -> Float[Array, "*batch"]:
-        """`KL(self || other)` per decision."""
-        log_ratio = 2 * jnp.log(self.scale / other.scale)
-        return (
-            jnp.sum(jnp.expm1(log_ratio) - log_ratio + ((self.mean - other.mean) / other.scale) ** 2, -1) / 2
-        )
+    def divergence(self, other: "Normal") -> Float[Array, ""]:
+        """`KL(self || other)`."""
+        log_ratio = 2 * (self.log_scale - other.log_scale)
+        return jnp.sum(jnp.expm1(log_ratio) - log_ratio + ((self.mean - other.mean) / other.scale) ** 2) / 2
 
 
 def choose(key: PRNGKeyArray, weights: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.core.checks import as_float, require, require_finite, require_shape
+from telicjax.policies.distributions import Normal
 
 
 class GaussianPolicy(eqx.Module):
@@ -36,8 +37,7 @@ class GaussianPolicy(eqx.Module):
 
     def divergence(self, other: "GaussianPolicy") -> Float[Array, ""]:
         """`KL(self || other)` of one action."""
-        log_ratio = 2 * (self.log_scale - other.log_scale)
-        return jnp.sum(jnp.expm1(log_ratio) - log_ratio + ((self.mean - other.mean) / other.scale) ** 2) / 2
+        return Normal(self.mean, self.log_scale).divergence(Normal(other.mean, other.log_scale))
 
     def valid(self) -> Bool[ArrayLike, ""]:
         """Whether traced values pass the checks that concrete ones passed on construction."""

@@ -146,7 +146,4 @@ def _output_layer(inputs: int | Sequence[int], n_actions: int, gaussian: bool, k
 
 
 def _distribution(output: Array, gaussian: bool) -> Categorical | Normal:
-    if not gaussian:
-        return Categorical.from_logits(output)
-    mean, raw_scale = jnp.split(output, 2)
-    return Normal(mean, jax.nn.softplus(raw_scale) / math.log(2))
+    return Normal(*jnp.split(output, 2)) if gaussian else Categorical.from_logits(output)

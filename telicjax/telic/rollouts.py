@@ -1,6 +1,5 @@
 """Sampled episodes of any policy, in a finite environment or a simulator, and their probabilities."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -10,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from telicjax.core.checks import require_count
 from telicjax.core.implicit import detach
-from telicjax.core.logspace import normalize, safe_log
 from telicjax.policies.acting import acting_in
 from telicjax.policies.distributions import choose
+from telicjax.telic.scores import policy_score
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.simulator import Simulator
@@ -102,7 +101,7 @@ def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray
         arrival = _where(running, arrival, state)
         seen = observe(arrival)
         memory = jax.vmap(actor.update)(memory, observation, action, seen)
-        log_prob += jnp.where(running, choice.log_prob(action), 0)
+        log_prob += jnp.where(running, jax.vmap(type(choice).log_prob)(choice, action), 0)
         return (arrival, seen, memory, running & ~done, log_prob), (arrival, action, running)
 
     state = _reset(env, first_key, size)
@@ -117,66 +116,6 @@ def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray
     valid = (log_probs > -jnp.inf) & (env.valid() if finite else True)
     log_probs = jnp.where(valid, log_probs, jnp.nan)
     return _constant(Rollouts(states, jax.vmap(observe)(states), actions, mask, ~running, log_probs))
-
-
-def replay(measure: Callable[..., Array], policies: Sequence[Any], env: World, rollouts: Rollouts) -> Array:
-    """Each episode's sum over its steps of `measure(actions, *the policies' distributions)`."""
-    actors = [acting_in(policy, env, rollouts.mask.size) for policy in policies]
-    seen, actions, mask = jax.tree.map(
-        lambda leaf: jnp.swapaxes(leaf, 0, 1), (rollouts.observations, rollouts.actions, rollouts.mask)
-    )
-
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def step(memories: list, inputs: tuple) -> tuple[list, Array]:
-        observation, action, arrival, taken = inputs
-        pairs = list(zip(actors, memories, strict=True))
-        value = measure(action, *(jax.vmap(actor)(observation, memory) for actor, memory in pairs))
-        memories = [jax.vmap(actor.update)(memory, observation, action, arrival) for actor, memory in pairs]
-        return memories, jnp.where(taken, value, 0)
-
-    first, before, after = (
-        jax.tree.map(lambda leaf, i=i: leaf[i], seen) for i in (0, slice(-1), slice(1, None))
-    )
-    memories = [jax.vmap(actor.start)(first) for actor in actors]
-    return jax.lax.scan(step, memories, (before, actions, after, mask))[1].sum(0)
-
-
-def log_probability(policy: Any, env: World, rollouts: Rollouts) -> Float[Array, " N"]:
-    """The log-probability that the policy gives each episode's actions."""
-    return replay(lambda action, choice: choice.log_prob(action), [policy], env, rollouts)
-
-
-def policy_score(policy: Any, env: World, rollouts: Rollouts) -> Float[Array, " N"]:
-    """Zeros, with the derivatives of `log_probability` in the policy. Only a derivative costs anything."""
-    return _score(policy, (detach(env), rollouts), function=log_probability)
-
-
-def environment_score(env: World, rollouts: Rollouts) -> Float[Array, " N"] | float:
-    """The same for a finite environment's probabilities."""
-    return _score(env, (rollouts,), function=_log_chance) if isinstance(env, Environment) else 0.0
-
-
-def _log_chance(env: Environment, rollouts: Rollouts) -> Array:
-    pairs = rollouts.states[:, :-1], rollouts.actions
-    ends = rollouts.done[:, None] & (jnp.cumsum(rollouts.mask, 1) == rollouts.lengths[:, None])
-    seen = (env.successors[pairs] == rollouts.states[:, 1:, None]) & (env.done[pairs] == ends[..., None])
-    chances = jnp.where(rollouts.mask, jnp.sum(normalize(env.probs)[pairs] * seen, -1), 1)
-    return safe_log(normalize(env.initial)[rollouts.states[:, 0]]) + safe_log(chances).sum(1)
-
-
-@eqx.filter_custom_jvp
-def _score(varied: Any, fixed: tuple, *, function: Callable) -> Array:
-    return jnp.zeros_like(fixed[-1].log_probs)
-
-
-@_score.def_jvp
-def _score_jvp(primals: tuple, tangents: tuple, *, function: Callable) -> tuple[Array, Array]:
-    def centred(varied: Any) -> Array:
-        value = function(varied, *primals[1]).astype(primals[1][-1].log_probs.dtype)
-        value = jnp.where(value == -jnp.inf, 0, value)
-        return value - jax.lax.stop_gradient(value)
-
-    return eqx.filter_jvp(centred, primals[:1], tangents[:1])
 
 
 @eqx.filter_custom_jvp

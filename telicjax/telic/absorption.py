@@ -1,0 +1,142 @@
+"""The probability that a chain on environment × automaton ends well, in plain arithmetic.
+
+Unlike `paths`, this takes no logarithm, merges outcomes that lead to the same state, and moves whole rows of
+automaton states at once. It is many times faster, but underflows, so its caller checks the answer's size.
+
+Each loop carries the result of its first gather, which keeps XLA from repeating it inside the next ones.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from telicjax.core.checks import is_traced
+from telicjax.worlds.environment import Environment
+from telicjax.worlds.graph import Graph
+
+_UNROLLED_LINKS = 12
+# Lists of sources are padded to the longest, which wastes too much if nearly all states lead to one.
+_MOST_PADDING = 16
+
+
+class Links(NamedTuple):
+    """Each state and the others that it leads to, and the links `n × S + s` that lead to it, or `N × S`."""
+
+    targets: Int[Array, "N S"]
+    sources: Int[Array, "P S"]
+
+
+class Chain(NamedTuple):
+    """Probabilities by environment state and automaton state.
+
+    Attributes:
+        weights: of going on along each link.
+        exits: of ending well at this step.
+        last: of being well if the horizon comes here.
+        start: of starting here.
+    """
+
+    weights: Float[Array, "N S Q"]
+    exits: Float[Array, "S Q"]
+    last: Float[Array, "S Q"]
+    start: Float[Array, "S Q"]
+
+
+def links_of(env: Environment) -> Links | None:
+    """The environment's links, or `None` if they are traced or too uneven."""
+    if is_traced(env.successors):
+        return None
+    own = np.arange(env.n_states, dtype=np.int32)
+    targets = np.concatenate([own[None], Graph(env.successors).neighbours.T])
+    real = np.flatnonzero((targets != own) | (np.arange(len(targets)) == 0)[:, None])
+    order = real[np.argsort(targets.flat[real], kind="stable")]
+    arrivals = targets.flat[order]
+    rank = np.arange(len(order)) - np.searchsorted(arrivals, own)[arrivals]
+    if rank.max() >= _MOST_PADDING * len(targets):
+        return None
+    sources = np.full((rank.max() + 1, env.n_states), targets.size, np.int32)
+    sources[rank, arrivals] = order
+    return Links(jnp.asarray(targets), jnp.asarray(sources))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def absorption(chain: Chain, links: Links, reads: Int[Array, "S Q"], merges: int, horizon: int) -> Array:
+    """The probability of ending well.
+
+    `reads[s, q]` is the flat index of the node that arriving in `s` from `q` leads to, or `S × Q` if no link of
+    positive weight does that. At most `merges` of the others repeat an earlier one.
+    """
+    return jnp.sum(chain.start * _backward(chain, links, reads, horizon)[0])
+
+
+@absorption.defjvp
+def _absorption_jvp(merges: int, horizon: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The gradient comes from a forward pass of gathers; transposing would scatter, four times more slowly."""
+    chain, links, reads = primals
+    values, arrivals = _backward(chain, links, reads, horizon)
+    inward = _take(jnp.pad(chain.weights.reshape(-1, reads.shape[1]), ((0, 1), (0, 0))), links.sources)
+    sources, read = links.sources % len(reads), _transposed(reads, merges)
+
+    def step(carry: tuple, arrival: Array) -> tuple[tuple, None]:
+        here, _, visits, flows = carry
+        moved = _weighted_rows(inward, here, sources)
+        return (read(moved), moved, visits + here, flows + here[None] * _take(arrival, links.targets)), None
+
+    start = (chain.start, chain.start, jnp.zeros_like(chain.start), jnp.zeros_like(chain.weights))
+    (_, moved, visits, flows), _ = jax.lax.scan(step, start, arrivals, reverse=True)
+    gradient = Chain(flows, visits, read(moved) if horizon else chain.start, values)
+    return jnp.sum(chain.start * values), sum(jax.tree.leaves(jax.tree.map(_dot, gradient, tangents[0])))
+
+
+def _transposed(reads: Array, merges: int) -> Callable[[Array], Array]:
+    """`x -> zeros.at[reads].add(x)`, which gathers each node's first term and scatters only the others."""
+    flat, size = reads.ravel(), reads.size
+    own = jnp.arange(size, dtype=flat.dtype)
+    first = jnp.full(size + 1, size, flat.dtype).at[flat].min(own)
+    (later,) = jnp.nonzero((flat < size) & (first[flat] != own), size=merges, fill_value=size)
+    into = jnp.append(flat, size)[later]
+    reached, first, later = first[:size] < size, first[:size] % size, later % size
+
+    def read(x: Array) -> Array:
+        total = jnp.where(reached, _take(x.ravel(), first), 0)
+        return (
+            total.at[into]
+            .add(_take(x.ravel(), later), mode="drop", wrap_negative_indices=False)
+            .reshape(x.shape)
+        )
+
+    return read
+
+
+def _backward(chain: Chain, links: Links, reads: Array, horizon: int) -> tuple[Array, Array]:
+    """The chance of ending well from each node, and at each step that of arriving in each, last step first."""
+    reads = reads % reads.size
+
+    def before(arrival: Array) -> Array:
+        return chain.exits + _weighted_rows(chain.weights, arrival, links.targets)
+
+    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        arrival = _take(carry[0].reshape(-1), reads)
+        return (before(arrival), arrival), arrival
+
+    (_, arrival), arrivals = jax.lax.scan(step, (chain.last, chain.last), length=horizon)
+    return before(arrival) if horizon else chain.last, arrivals
+
+
+def _weighted_rows(weights: Array, table: Array, rows: Array) -> Array:
+    if len(rows) > _UNROLLED_LINKS:
+        return jnp.sum(weights * _take(table, rows), 0)
+    return functools.reduce(jnp.add, (weights[n] * _take(table, rows[n]) for n in range(len(rows))))
+
+
+def _take(table: Array, index: Array) -> Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _dot(first: Array, second: Array) -> Array:
+    return jnp.sum(first * second)

@@ -1,0 +1,74 @@
+"""Policies whose memory is what the goal says to remember: an automaton's state, or the telic state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+from telicjax.core.checks import as_float
+from telicjax.policies.acting import AbstractConditionedPolicy
+from telicjax.telic.automaton import Automaton
+from telicjax.telic.representation import Representation
+
+
+class AutomatonPolicy(AbstractConditionedPolicy):
+    """A policy that observes `(automaton state, observation)`.
+
+    The inner policy may be a `TabularPolicy` of shape `[Q, S, A]`, or a network with `inputs=(Q, size)`.
+    """
+
+    policy: Any
+    automaton: Automaton
+
+    @property
+    def n_contexts(self) -> int:
+        return self.automaton.n_states
+
+    def first_record(self, observation: PyTree) -> Int[Array, ""]:
+        return self.automaton.start(observation)
+
+    def next_record(
+        self, record: Array, observation: PyTree, action: Array, arrival: PyTree
+    ) -> Int[Array, ""]:
+        return self.automaton.step(record, arrival)
+
+    def context(self, record: Array) -> Int[Array, ""]:
+        return record
+
+
+class TelicStatePolicy(AbstractConditionedPolicy):
+    """A policy that observes `(estimated telic state, observation)`, which is Eq. 20.
+
+    The estimate (Eq. 19) is the state of the features summed so far. There are `len(representation) + 1`
+    contexts, the last being the default state, so the inner policy may be a `TabularPolicy` of shape
+    `[len(representation) + 1, S, A]`, or a network with `inputs=(len(representation) + 1, size)`.
+
+    Attributes:
+        step_features: `(observation, action, next observation) -> [K]`.
+    """
+
+    policy: Any
+    representation: Representation
+    step_features: Callable[[PyTree, Array, PyTree], Float[ArrayLike, "*K"]] = eqx.field(static=True)
+
+    @property
+    def n_contexts(self) -> int:
+        return len(self.representation) + 1
+
+    def first_record(self, observation: PyTree) -> Float[Array, " K"]:
+        return jnp.zeros_like(self.representation.lower[0])
+
+    def next_record(
+        self, record: Array, observation: PyTree, action: Array, arrival: PyTree
+    ) -> Float[Array, " K"]:
+        features = as_float(self.step_features(observation, action, arrival))
+        if features.size != record.size:
+            raise ValueError(
+                f"step_features must give the representation's {record.size} features, not {features.size}"
+            )
+        return record + features.reshape(-1).astype(record.dtype)
+
+    def context(self, record: Array) -> Int[Array, ""]:
+        return self.representation.index(record) % self.n_contexts

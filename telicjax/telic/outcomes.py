@@ -1,0 +1,125 @@
+"""The probability of each way in which temporal goals can turn out, however small it is."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Bool, Float
+
+from telicjax.core.linear import einsum
+from telicjax.core.logspace import log_normalize, logsumexp, normalize, safe_log
+from telicjax.telic.absorption import Chain, Links, absorption
+from telicjax.telic.automaton import Automaton
+from telicjax.telic.paths import Paths, Weights, log_path_sum
+from telicjax.worlds.environment import Environment
+
+# One minus the other outcomes keeps its digits down to here; a rarer first outcome gets its own recursion.
+_LEAST_COMPLEMENT = 0.1
+
+
+def log_outcome_probs(
+    log_policy: Float[Array, "*Q S A"],
+    env: Environment,
+    automaton: Automaton,
+    links: Links | None,
+    horizon: int,
+) -> Float[Array, " C"]:
+    """The log-probability of each row of `automaton.outcomes`."""
+    size, count = max(automaton.n_open, 1), len(automaton.outcomes)
+    log_policy = log_policy[:size] if log_policy.ndim == 3 else log_policy[None]
+    log_policy = log_policy.astype(jnp.result_type(log_policy, env.probs))
+    limits = jnp.finfo(log_policy.dtype)
+    wanted = automaton.outcome[None] == jnp.arange(count)[:, None]
+    begins, initial = automaton.start(jnp.arange(env.n_states)), normalize(env.initial).astype(limits.dtype)
+    start = (begins[:, None] == jnp.arange(size)[None]) * initial[:, None]
+    at_once = jnp.sum(initial[None] * ((begins >= size)[None] & wanted[:, begins]), 1)
+
+    def carefully(outcome: Array) -> Array:
+        moving = _log_chance(log_policy, env, automaton, start, wanted[outcome], horizon)
+        return logsumexp(jnp.stack([moving, safe_log(at_once[outcome])]))
+
+    if links is None:
+        return log_normalize(_each_outcome(carefully, count))
+
+    def quickly(outcome: Array) -> Array:
+        chain, reads = _chain(jnp.exp(log_policy), env, automaton, links, start, wanted[outcome])
+        chance = at_once[outcome] + absorption(chain, links, reads, automaton.merges, horizon)
+        # Scaling first keeps the square of a tiny chance out of the second derivative.
+        unit = jax.lax.stop_gradient(jnp.maximum(chance, limits.tiny))
+        return safe_log(chance * (1 / unit)) + jnp.log(unit)
+
+    log_probs = _each_outcome(quickly, count)
+    # Above this, all that can have underflowed is lost in rounding anyway.
+    doubtful = jnp.any(log_probs < jnp.log(limits.tiny / limits.eps**2))
+    again = jax.checkpoint(lambda: jax.lax.map(carefully, jnp.arange(count)))  # pyright: ignore
+    return log_normalize(_if_needed(doubtful, again, log_probs))
+
+
+def _each_outcome(log_chance: Callable[[Array], Array], count: int) -> Array:
+    """The first outcome, usually that no goal holds, is what the others leave."""
+    others = jax.lax.map(log_chance, jnp.arange(1, count))
+    taken = jnp.exp(others).sum()
+    rare = 1 - taken < _LEAST_COMPLEMENT
+    direct = jax.checkpoint(lambda: log_chance(jnp.int32(0)))  # pyright: ignore
+    return jnp.append(_if_needed(rare, direct, jnp.log1p(-jnp.where(rare, 0, taken))), others)
+
+
+def _chain(
+    policy: Array,
+    env: Environment,
+    automaton: Automaton,
+    links: Links,
+    start: Array,
+    wanted: Bool[Array, " Q"],
+) -> tuple[Chain, Array]:
+    states, size = start.shape
+    own = jnp.arange(states)
+    real = (links.targets != own[None]) | (jnp.arange(len(links.targets)) == 0)[:, None]
+    leads = (env.successors[None] == links.targets[..., None, None]) & real[..., None, None]
+    probs = leads * normalize(env.probs)[None]
+    going, ending = (
+        einsum("nsa,qsa->nsq", jnp.sum(probs * kind[None], -1), policy) for kind in (~env.done, env.done)
+    )
+    after = automaton.step(jnp.arange(size)[None], own[:, None])
+    final, good = (after >= size)[links.targets], wanted[after][links.targets]
+    exits = jnp.sum(good * (ending + going * final), 0)
+    last = jnp.broadcast_to(wanted[None, :size], start.shape).astype(start.dtype)
+    return Chain(going * ~final, exits, last, start), jnp.where(
+        after < size, own[:, None] * size + after, start.size
+    )
+
+
+def _log_chance(
+    log_policy: Array, env: Environment, automaton: Automaton, start: Array, wanted: Array, horizon: int
+) -> Array:
+    states, size = start.shape
+    after = automaton.step(jnp.arange(size)[:, None, None, None], env.successors[None])
+    stops = env.done[None] | (after >= size)
+
+    def edges_first(values: Array) -> Array:
+        return jnp.broadcast_to(values, after.shape).reshape(size * states, -1).T
+
+    log_scale = jnp.where(stops & ~wanted[after], -jnp.inf, log_policy[..., None])
+    edges = Weights.of(edges_first(normalize(env.probs)[None]), edges_first(log_scale))
+    successors = edges_first(jnp.where(stops, size * states, after * states + env.successors[None]))
+    unfinished = jnp.repeat(jnp.where(wanted[:size], 0, -jnp.inf), states)
+    return log_path_sum(
+        Paths(successors, edges, Weights.of(start.T.reshape(-1))), horizon, unfinished=unfinished
+    )
+
+
+def _if_needed(needed: Array, compute: Callable[[], Array], otherwise: Array) -> Array:
+    """Unlike `when` this is differentiable, and unlike `lax.cond` it is free under `vmap` if no lane needs it."""
+    computed = jax.lax.cond(_in_any_lane(needed), compute, lambda: jnp.zeros_like(otherwise))
+    return jnp.where(needed, computed, otherwise)
+
+
+@custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    return flag
+
+
+@_in_any_lane.def_vmap
+def _(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _in_any_lane(flags.any()), False
