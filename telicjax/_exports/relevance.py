@@ -1,3 +1,23 @@
+from telicjax.relevance.frontier import frontier
+from telicjax.relevance.measures import PolicyInformation, lagrangian, policy_information, policy_values
+from telicjax.relevance.optimal import OptimalValues, optimal_values
+from telicjax.relevance.relevant_information import relevant_information
+from telicjax.relevance.solution import RelevantInformation
+from telicjax.relevance.transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.worlds.tasks import TaskFamily
 
-__all__ = ["TaskFamily"]
+__all__ = [
+    "GoalTransitions",
+    "OptimalValues",
+    "PolicyInformation",
+    "RelevantInformation",
+    "TaskFamily",
+    "frontier",
+    "goal_transitions",
+    "lagrangian",
+    "optimal_values",
+    "policy_information",
+    "policy_values",
+    "relevant_information",
+    "subgoals",
+]

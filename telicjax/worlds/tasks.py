@@ -83,10 +83,10 @@ class TaskFamily(eqx.Module):
             discount: from 0 to 1.
             terminal: `[S]` or `[G, S]`, true where the task is over.
             by_outcome: the rewards' fourth axis lists the environment's `M` outcomes, not next states.
-            goals: states at which the tasks aim. Each is terminal for its task, and any other end is a failure.
+            goals: states at which the tasks aim. Each ends its task, and any other end is a failure.
         """
         _require_environment(environment)
-        states, actions = environment.legal.shape
+        states = environment.n_states
         rewards = _expected_rewards(environment, as_float(rewards), by_outcome)
         terminal = np.zeros(states, bool) if terminal is None else terminal
         count = len(rewards) if np.ndim(terminal) < 2 or len(rewards) > 1 else np.shape(terminal)[0]
@@ -117,7 +117,7 @@ class TaskFamily(eqx.Module):
         require(
             lambda _, w: w.sum() > 0,
             self.weights,
-            message="no policy surely ends from any weighted state, so values are infinite; set a discount below 1",
+            message="no policy surely ends from any state that has weight; set a discount below 1",
         )
 
     @classmethod
@@ -176,6 +176,12 @@ class TaskFamily(eqx.Module):
         )
 
 
+def require_tasks(tasks: Any) -> None:
+    """Raise unless the argument is a task family."""
+    if not isinstance(tasks, TaskFamily):
+        raise ValueError(f"tasks must be a TaskFamily, not {type(tasks).__name__}")
+
+
 def _require_environment(environment: Any) -> None:
     if not isinstance(environment, Environment):
         raise ValueError(
@@ -209,7 +215,8 @@ def _expected_rewards(environment: Environment, rewards: Array, by_outcome: bool
         or any(size not in (1, wanted) for size, wanted in zip(rewards.shape[1:], full, strict=False))
     ):
         raise ValueError(
-            f"rewards must have shape [G, {states}, {actions}] or [G, {', '.join(map(str, full))}], not {given}"
+            f"rewards must have shape [G, {states}, {actions}] or [G, {states}, {actions}, {full[2]}], "
+            f"not {given}"
         )
     require_finite("rewards", rewards)
     rewards = rewards.astype(jnp.result_type(rewards, environment.probs))

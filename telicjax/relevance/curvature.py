@@ -1,0 +1,61 @@
+"""An approximate inverse Hessian of the Lagrangian in the logits, for descent and derivatives."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from telicjax.core.logspace import safe_divide
+from telicjax.relevance.objective import Objective, Slope
+from telicjax.relevance.process import centre
+
+
+def preconditioner(
+    objective: Objective, at: Slope, stiffness: Float[Array, ""]
+) -> Callable[[Float[Array, "A S G"]], Float[Array, "A S G"]]:
+    """The map from a centred natural gradient to a step.
+
+    The model is the information's own curvature plus `stiffness × visits` in the Fisher metric, which stands
+    for the value's. Taken pair by pair that is mirror descent. But information does not resist a change that
+    all goals make together in one state, or all states for one goal, so those directions get longer steps.
+    """
+    weights, probs, alpha = objective.process.weights, at.probs, objective.alpha
+    resistance = stiffness * at.visits
+    inverse = jnp.where(weights > 0, safe_divide(jnp.ones_like(weights), weights + resistance), 0)
+    share = weights * inverse
+
+    def pulls(natural: Array) -> list[Array]:
+        weighted = share[None] * probs * natural
+        by_state, by_goal = weighted.sum(2, keepdims=True), weighted.sum(1, keepdims=True)
+        return [by_state, by_goal, by_goal.sum(2, keepdims=True)]
+
+    def curvature(marginal: Array, axis: int) -> tuple[Array, Array]:
+        own = share[None] * (resistance[None] * probs + weights[None] * (probs - marginal) ** 2)
+        return own.sum(axis, keepdims=True), weights.sum(axis - 1, keepdims=True)[None] * marginal
+
+    by_state, state_mass = curvature(at.marginals.given_state, 2)
+    by_goal, goal_mass = curvature(at.marginals.given_goal, 1)
+    curvatures = [
+        (1 - alpha) * by_state + alpha * state_mass,
+        alpha * by_goal + (1 - alpha) * goal_mass,
+        (1 - alpha) * by_state.sum(1, keepdims=True) + alpha * by_goal.sum(2, keepdims=True),
+    ]
+    # The pull itself is the curvature, in the logits, of an action on its way out of use.
+    gains = [
+        safe_divide(part, own + jnp.abs(pull))
+        for part, own, pull in zip(
+            [1 - alpha, alpha, 2 * alpha * (1 - alpha)], curvatures, pulls(at.natural), strict=True
+        )
+    ]
+
+    def apply(natural: Array) -> Array:
+        by_state, by_goal, overall = (gain * pull for gain, pull in zip(gains, pulls(natural), strict=True))
+        return centre(inverse[None] * natural + share[None] * (by_state + (by_goal + overall)), probs)
+
+    return apply
+
+
+def usual_stiffness(at: Slope) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The excess, kept above rounding, and the excess per visit, near which the stiffness settles."""
+    scale = jnp.abs(at.lagrangian) + jnp.finfo(at.probs.dtype).eps ** 0.5
+    return scale, scale / jnp.sum(at.visits)

@@ -1,0 +1,103 @@
+"""A task family laid out for solvers: the goal is the last axis, so that one step serves every goal."""
+
+import functools
+from collections.abc import Callable
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from telicjax.core.logspace import normalize
+from telicjax.relevance.elimination import take
+from telicjax.worlds.graph import Graph
+from telicjax.worlds.tasks import TaskFamily
+
+_UNROLLED = 9
+
+
+class Process(eqx.Module):
+    """The arrays of a `TaskFamily`, transposed.
+
+    Attributes:
+        successors: the state that each outcome leads to.
+        flow: the discounted probability of each outcome that lets the episode go on.
+        leaving: the rest of each action's probability, lost to the discount or to the episode's end.
+        rewards: expected rewards.
+        weights: `p(g, s)`.
+        active: the pairs that are solvable and not terminal. All others have value 0 here.
+        allowed: the actions that a policy may take.
+        graph: the sparsity pattern, if known.
+    """
+
+    successors: Int[Array, "M A S"]
+    flow: Float[Array, "M A S"]
+    leaving: Float[Array, "A S"]
+    rewards: Float[Array, "#A #S #G"]
+    weights: Float[Array, "S G"]
+    active: Bool[Array, "S G"]
+    allowed: Bool[Array, "A S G"]
+    graph: Graph | None = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, tasks: TaskFamily) -> Self:
+        """From the public layout."""
+        environment, dtype = tasks.environment, tasks.rewards.dtype
+        probs = normalize(environment.probs.astype(dtype))
+        ending = jnp.sum(jnp.where(environment.done, probs, 0), -1)
+        return cls(
+            environment.successors.T,
+            (tasks.discount * jnp.where(environment.done, 0, probs)).T,
+            (1 - tasks.discount + tasks.discount * ending).T,
+            tasks.rewards.T,
+            normalize(tasks.weights, None).T,
+            (tasks.solvable & ~tasks.terminal).T,
+            tasks.allowed.T,
+            tasks.graph,
+        )
+
+    def action_values(self, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:
+        """`r + γ E[V(s')]`, and 0 where the task is not active."""
+        onward = add_up(lambda flow, to: flow[..., None] * take(values, to), self.flow, self.successors)
+        return jnp.where(self.active[None], self.rewards + onward, 0)
+
+
+def add_up(term: Callable[..., Array], *stacks: Array) -> Array:
+    """The sum of `term` over the arrays' first axis, without holding all the terms at once."""
+    if len(stacks[0]) <= _UNROLLED:
+        return functools.reduce(jnp.add, map(term, *stacks))
+    first = term(*(stack[0] for stack in stacks))
+    rest = [stack[1:] for stack in stacks]
+    return jax.lax.scan(lambda total, parts: (total + term(*parts), None), first, rest)[0]
+
+
+def sum_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
+    """The sum over the first axis. Written out, it fuses with its neighbours where a reduction would not."""
+    return functools.reduce(jnp.add, x) if len(x) <= _UNROLLED else x.sum(0)
+
+
+def max_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
+    """The maximum over the first axis; see `sum_actions`."""
+    return functools.reduce(jnp.maximum, x) if len(x) <= _UNROLLED else x.max(0)
+
+
+def log_softmax(logits: Float[Array, "A ..."], allowed: Bool[Array, "A ..."]) -> Float[Array, "A ..."]:
+    """Log-probabilities over the allowed actions, and `-inf` on the others."""
+    logits = jnp.where(allowed, logits, -jnp.inf)
+    shifted = logits - jax.lax.stop_gradient(max_actions(logits))[None]
+    return shifted - jnp.log(sum_actions(jnp.exp(shifted)))[None]
+
+
+def centre(x: Float[Array, "A ..."], probs: Float[Array, "A ..."]) -> Float[Array, "A ..."]:
+    """`x` less its mean under the policy."""
+    # The divisor is 1, but XLA stores a quotient where it would recompute a plain sum for every action.
+    return x - (sum_actions(probs * x) / sum_actions(probs))[None]
+
+
+def shortfall(process: Process, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:
+    """How much each allowed action's value falls short of the best one's; ties within rounding give 0."""
+    action_values = process.action_values(values)
+    best = max_actions(jnp.where(process.allowed, action_values, -jnp.inf))[None]
+    rounding = float(jnp.finfo(values.dtype).eps) ** 0.8 * (jnp.abs(best) + jnp.abs(process.rewards))
+    return jnp.where(process.allowed & (best - action_values > rounding), best - action_values, 0)

@@ -1,0 +1,143 @@
+"""The policy that takes the least information for its utility."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from telicjax.core.checks import is_traced, require_count, require_shape
+from telicjax.core.implicit import OnFailure
+from telicjax.core.loop import Outcome
+from telicjax.core.status import Status
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.descent import descend
+from telicjax.relevance.limit import solve_limit
+from telicjax.relevance.measures import goal_last_logits
+from telicjax.relevance.objective import Objective, Point
+from telicjax.relevance.process import log_softmax
+from telicjax.relevance.request import Method, Request, as_setting, choose
+from telicjax.relevance.self_consistent import iterate
+from telicjax.relevance.solution import RelevantInformation, report
+from telicjax.worlds.tasks import TaskFamily
+
+MAX_STEPS = 3000
+# Restarts are the default for tables up to this size, where they cost little and local minima differ most.
+_SMALL_TABLE = 2**14
+
+
+def relevant_information(
+    tasks: TaskFamily,
+    *,
+    beta: ArrayLike,
+    alpha: ArrayLike = 0.0,
+    method: Method = "descent",
+    initial: TabularPolicy | None = None,
+    restarts: int | None = None,
+    key: PRNGKeyArray | None = None,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = MAX_STEPS,
+    on_failure: OnFailure = "nan",
+) -> RelevantInformation:
+    """Minimize `α I(S;A|G) + (1 - α) I(G;A|S) - β E[V]` over policies `π(a|s, g)`.
+
+    At infinite beta this is the optimal policy of least information, and the minimum is global. At finite
+    beta it is a local one. The result is differentiable in `beta`, `alpha` and the arrays of `tasks`.
+
+    Args:
+        tasks: the task family.
+        beta: the price of utility, in nats for each unit of reward, from 0 to infinity.
+        alpha: from 0, where only the goal's information costs, to 1, where only the state's does.
+        method: `"self_consistent"` is van Dijk and Polani's iteration, which does not minimize.
+        initial: a warm start, such as the solution at a nearby beta.
+        restarts: descents to keep the best of; by default 4 from cold on a small table, else 1.
+        key: draws the habits that break the symmetry of each cold start; fixed by default.
+        tolerance: on the decrease still to come, over the excess; 1e-6 in float32 and 1e-14 in float64.
+        max_steps: for each descent.
+        on_failure: whether an unsolved lane's derivative is `"nan"` or `"zero"`.
+
+    >>> from telicjax import GridWorld
+    >>> tasks = TaskFamily.navigation(GridWorld.rooms(2, 2).environment)
+    >>> round(float(relevant_information(tasks, beta=float("inf")).goal_information), 4)
+    0.3966
+    """
+    require_shape("beta", beta, ())
+    require_shape("alpha", alpha, ())
+    request = Request.of(tasks, beta, alpha, method, tolerance, max_steps, on_failure)
+    beta = as_setting(beta, tasks.rewards.dtype)
+    start = None if initial is None else goal_last_logits("initial", initial, tasks)
+    if restarts is None:
+        restarts = 4 if initial is None and method == "descent" and tasks.allowed.size <= _SMALL_TABLE else 1
+    restarts = require_count("restarts", restarts)
+    if not is_traced(beta) and np.isinf(beta):
+        return report(request, beta, solve_limit(request, True), limit=True)
+    outcome = _search(request, beta, start, habits(tasks, restarts, key))
+    if is_traced(beta):
+        outcome = choose(jnp.isinf(beta), solve_limit(request, jnp.isinf(beta)), outcome)
+    return report(request, beta, outcome)
+
+
+def habits(tasks: TaskFamily, count: int, key: PRNGKeyArray | None) -> Float[Array, "count A S 1"]:
+    """Random leanings by state. The best policies often run one way round loops, as no even start does."""
+    shape = (count, *tasks.environment.legal.shape[::-1], 1)
+    normal = np.random.default_rng(0).normal(size=shape) if key is None else jax.random.normal(key, shape)
+    return as_setting(0.4 * normal, tasks.rewards.dtype)
+
+
+def cold_start(request: Request, objective: Objective, habit: Float[Array, "A S 1"]) -> Float[Array, "A S G"]:
+    """Logits that lean to the optimal actions as far as one visit would justify."""
+    if request.method == "self_consistent":
+        return jnp.zeros_like(objective.process.rewards)
+    return objective.beta * objective.process.rewards + jnp.where(objective.beta > 0, habit, 0)
+
+
+def warm_start(objective: Objective, logits: Float[Array, "A S G"]) -> Float[Array, "A S G"]:
+    """The logits with every action brought back into sight: on the boundary the gradient is always 0."""
+    allowed = objective.process.allowed
+    log_probs = log_softmax(jnp.maximum(logits, -1e30), allowed)
+    return jnp.maximum(log_probs, objective.beta * objective.process.rewards - 8)
+
+
+def solve_from(
+    request: Request, objective: Objective, logits: Array, needed: ArrayLike = True
+) -> Outcome[Point]:
+    """One run of the requested method."""
+    method = descend if request.method == "descent" else iterate
+    return method(objective, logits, request.tolerance, request.max_steps, request.valid & needed)
+
+
+def improves(request: Request, new: Outcome[Point], old: Outcome[Point]) -> Array:
+    """Whether a run is clearly better. Between equals the first stays, so that results are smooth."""
+    lower = new.state.lagrangian < old.state.lagrangian * (1 - jnp.sqrt(request.tolerance) / 100)
+    return (new.status < old.status) | ((new.status == old.status) & lower)
+
+
+@eqx.filter_jit
+def _search(request: Request, beta: Array, start: Array | None, habits: Array) -> Outcome[Array]:
+    request, beta, start = request.detached(), *jax.lax.stop_gradient((beta, start))
+    objective = request.objective(beta)
+
+    def run(restart: Array) -> Outcome[Point]:
+        logits = cold_start(request, objective, habits[restart])
+        if start is not None:
+            logits = jnp.where(restart == 0, warm_start(objective, start), logits)
+        return solve_from(request, objective, logits, jnp.isfinite(beta))
+
+    def keep_better(restart: Array, best: Outcome[Point]) -> Outcome[Point]:
+        new = run(restart)
+        return choose((restart == 0) | improves(request, new, best), new, best)
+
+    if len(habits) == 1:
+        best = run(jnp.int32(0))
+    else:
+        best = jax.lax.fori_loop(0, len(habits), keep_better, unsolved(objective))
+    return best._replace(state=best.state.log_probs)
+
+
+def unsolved(objective: Objective) -> Outcome[Point]:
+    """A placeholder that any run improves on."""
+    table = jnp.zeros_like(objective.process.rewards)
+    zero = jnp.zeros((), table.dtype)
+    return Outcome(
+        Point(table, zero + jnp.inf, zero), jnp.int32(Status.INVALID_INPUT), zero + jnp.inf, jnp.int32(0)
+    )

@@ -1,0 +1,165 @@
+"""Goal information transitions: where an agent must fetch goal information, and where it can drop some."""
+
+import dataclasses
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from telicjax.core.checks import is_traced, require_count, require_shape
+from telicjax.core.implicit import detach
+from telicjax.core.logspace import safe_divide
+from telicjax.core.memory import require_memory
+from telicjax.core.status import AbstractResult, Status
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.evaluation import Chain, Links
+from telicjax.relevance.measures import require_policy, restrict_policy
+from telicjax.relevance.posterior_walk import GROUPS, walk
+from telicjax.relevance.process import Process
+from telicjax.relevance.request import as_setting
+from telicjax.worlds.tasks import TaskFamily, require_tasks
+
+MAX_MEAN_LENGTH = 1e5
+"""Episodes longer than this on average are refused."""
+
+_COPIES = 8
+_GOALS_AT_ONCE = 256
+
+
+class GoalTransitions(AbstractResult):
+    """Goal information at each state, in nats, pooled over all decisions made there.
+
+    `E` is the episode so far. A state where no decision is made has 0 throughout; one that the sample missed
+    has an infinite error. The residual is the largest standard error, and steps count sampled decisions.
+
+    Attributes:
+        new: `I(G; A | E, s)`, what the action needs beyond what earlier ones used.
+        old: `I(G; E | A, s)`, what earlier actions used and this one does not.
+        new_error: the standard error of `new`.
+        old_error: the standard error of `old`.
+        visits: the exact expected number of decisions in the state, per episode.
+    """
+
+    new: Float[Array, " S"]
+    old: Float[Array, " S"]
+    new_error: Float[Array, " S"]
+    old_error: Float[Array, " S"]
+    visits: Float[Array, " S"]
+
+
+def goal_transitions(
+    policy: TabularPolicy, tasks: TaskFamily, *, key: PRNGKeyArray, episodes: ArrayLike | None = None
+) -> GoalTransitions:
+    """Estimate new and old goal information from episodes that start from `p(g, s)`.
+
+    A discount acts as a chance `1 - γ` of stopping after each step. By default there are enough episodes for
+    500 decisions a state, and 300,000 in all; memory does not depend on their number or length. A policy that
+    does not end raises an error, or gives `Status.INFEASIBLE` when traced. Being sampled, the estimates have
+    no derivative, and asking for one gives NaN.
+    """
+    require_policy("policy", policy, tasks)
+    if episodes is not None and not is_traced(episodes):
+        require_count("episodes", episodes, GROUPS)
+    each = _COPIES * tasks.environment.legal.size * tasks.rewards.dtype.itemsize
+    require_memory("goal_transitions", each, tasks.n_goals, "goals")
+    result = _goal_transitions(policy, tasks, key, as_setting(0 if episodes is None else episodes, np.int32))
+    if not is_traced(result) and result.status == Status.INFEASIBLE:
+        raise ValueError(
+            f"under this policy episodes last over {MAX_MEAN_LENGTH:,.0f} steps on average, or never end; "
+            "set a discount below 1"
+        )
+    return result
+
+
+def subgoals(
+    transitions: GoalTransitions, tasks: TaskFamily, count: int, *, by: Literal["new", "old", "both"] = "new"
+) -> Int[Array, " count"]:
+    """The `count` states where the information peaks, highest first.
+
+    A peak is a state at least as high as every state that it leads to. If there are too few, the highest
+    other states follow. `by="both"` ranks the sum of new and old information.
+    """
+    require_tasks(tasks)
+    environment = tasks.environment
+    require_shape("transitions.new", transitions.new, (environment.n_states,))
+    if require_count("count", count) > environment.n_states:
+        raise ValueError(f"count must be at most the {environment.n_states} states, not {count}")
+    if by not in ("new", "old", "both"):
+        raise ValueError(f'by must be "new", "old" or "both", not {by!r}')
+    score = transitions.new + transitions.old if by == "both" else getattr(transitions, by)
+    around = jnp.where(environment.probs > 0, score[environment.successors], 0).max((1, 2))
+    return jnp.lexsort((-score, (score < around) | (score == 0)))[:count]
+
+
+@eqx.filter_jit
+def _goal_transitions(
+    policy: TabularPolicy, tasks: TaskFamily, key: Array, episodes: Array
+) -> GoalTransitions:
+    valid = tasks.valid() & policy.valid()
+    process, log_probs, stuck = restrict_policy(*detach((policy, tasks)))
+    probs = jnp.exp(log_probs)
+    visits = jnp.where(process.active, _visits(process, probs), 0)
+    length = visits.sum()
+    endless = (length > MAX_MEAN_LENGTH) | jnp.any(stuck & (visits > 0))
+    status = jnp.where(
+        endless, Status.INFEASIBLE, jnp.where(jnp.isnan(length), Status.NO_PROGRESS, Status.CONVERGED)
+    )
+    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
+    usual = jnp.maximum(max(500 * len(visits), 300_000) / jnp.maximum(length, 1), 4 * GROUPS)
+    per_group = jnp.ceil(jnp.where(episodes > 0, episodes, usual) / GROUPS).astype(jnp.int32)
+    totals, steps, finished = walk(
+        process, probs, visits, key, jnp.where(status == Status.CONVERGED, per_group, 0)
+    )
+    status = jnp.where(finished, status, Status.STEP_LIMIT).astype(jnp.int32)
+    visits = visits.sum(1)
+    (new, new_error), (old, old_error) = (
+        _pool(sums, totals.decisions, visits) for sums in (totals.new, totals.old)
+    )
+    estimates = jnp.where(
+        status == Status.CONVERGED, jnp.stack([new, old, new_error, old_error, visits]), jnp.nan
+    )
+    estimates += _no_derivative(
+        [x for x in jax.tree.leaves((policy, tasks)) if eqx.is_inexact_array(x)]
+    ).astype(new.dtype)
+    return GoalTransitions(status, jnp.max(estimates[2:4]), steps, *estimates)
+
+
+def _visits(process: Process, probs: Array) -> Float[Array, "S G"]:
+    """Expected visits, a block of goals at a time so that the factors stay small."""
+    links, goals = Links.of(process), probs.shape[2]
+    blocks = -(-goals // _GOALS_AT_ONCE)
+    width = -(-goals // blocks)
+
+    def block(index: Array, visits: Array) -> Array:
+        # The last block is moved back to fit, and so repeats a few goals.
+        active, weights, policy = (
+            jax.lax.dynamic_slice_in_dim(x, index * width, width, -1)
+            for x in (process.active, process.weights, probs)
+        )
+        found = Chain(dataclasses.replace(process, active=active), links, policy).visits(weights)
+        return jax.lax.dynamic_update_slice_in_dim(visits, found, index * width, 1)
+
+    return jax.lax.fori_loop(0, blocks, block, process.weights)
+
+
+def _pool(sums: Array, decisions: Array, visits: Array) -> tuple[Array, Array]:
+    """The mean per decision, and its standard error from the spread between groups of episodes."""
+    mean = safe_divide(sums.sum(0), decisions.sum(0))
+    spread = jnp.sum((sums - mean[None] * decisions) ** 2, 0) * GROUPS / (GROUPS - 1)
+    error = safe_divide(jnp.sqrt(spread), decisions.sum(0))
+    return mean, jnp.where((visits > 0) & (jnp.sum(decisions > 0, 0) < 2), jnp.inf, error)
+
+
+@jax.custom_jvp
+def _no_derivative(inputs: list[Array]) -> Array:
+    """0, with a derivative of NaN where a silent 0 would mislead."""
+    return jnp.zeros(())
+
+
+@_no_derivative.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    zero = _no_derivative(*primals)
+    return zero, jnp.asarray(sum(jnp.sum(tangent) for tangent in tangents[0]) * jnp.nan).astype(zero.dtype)
