@@ -11,6 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 SUM_TOLERANCE = 1e-3
 """Probabilities may miss a sum of 1 by this much; they are renormalized before use."""
 
+_to_device = jax.jit(jnp.asarray, inline=True)
+
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any value in the tree is unknown until run time."""
@@ -19,6 +21,10 @@ def is_traced(tree: PyTree) -> bool:
 
 def as_float(value: Any) -> Float[Array, "..."]:
     """An array in the value's own floating type, or in JAX's default one for integers and booleans."""
+    if isinstance(value, np.ndarray | float) and np.result_type(value).kind == "f":
+        # Several times quicker than jnp.asarray, which is most of a small eager call. The copy keeps later
+        # changes to the caller's array out of ours.
+        return _to_device(np.array(value) if isinstance(value, np.ndarray) else value)
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 

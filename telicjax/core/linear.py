@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
@@ -44,3 +45,11 @@ def solve_dense(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: Any) -> P
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     inverse = jnp.linalg.pinv(matrix * scale[:, None] * scale[None, :])
     return unravel(scale * matmul(inverse, scale * flat))
+
+
+def symmetric(upper: Float[Array, " P"], size: int) -> Float[Array, "K K"]:
+    """The symmetric matrix whose upper triangle is given in the order of `numpy.triu_indices`."""
+    rows, columns = np.triu_indices(size)
+    place = np.zeros((size, size), int)
+    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+    return upper[place]

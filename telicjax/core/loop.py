@@ -16,7 +16,7 @@ State = TypeVar("State")
 
 # Array elements in the lanes that step together: enough to hide the launch of each kernel, and on a CPU
 # few enough to stay in cache.
-_POOL_ELEMENTS = {"cpu": (2**13, 2**18), "accelerator": (2**22, 2**26)}
+_POOL_ELEMENTS = {"cpu": (2**16, 2**19), "accelerator": (2**22, 2**26)}
 
 
 class Outcome(NamedTuple, Generic[State]):
@@ -115,7 +115,9 @@ def _run_pool(advance: Callable, axes: tuple[_Axis, ...], inputs: Any) -> Outcom
         ]
         return jax.tree.map(lambda _, shape: jnp.zeros(sizes + shape[0], shape[1]), inputs[1], shapes)
     one_lane = jax.eval_shape(fetch, jnp.int32(0))
-    width = _pool_width(lanes, max(leaf.size for leaf in jax.tree.leaves(one_lane)))
+    # An array that all lanes share is read once a step, but a lane's work is likely a fair part of its size.
+    loads = jax.tree.map(lambda leaf, *mapped: leaf.size // (1 if any(mapped) else 8), one_lane, *masks)
+    width = _pool_width(lanes, max(jax.tree.leaves(loads)))
     if width == 1:
         results = jax.lax.map(lambda lane: _run_alone(advance, *fetch(lane)), jnp.arange(lanes))
     else:
@@ -159,10 +161,20 @@ def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, w
     return jax.lax.while_loop(lambda carry: carry[3] < lanes, one_round, start)[0]
 
 
-def when(needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
-    """`update(value)` if needed, else `value`. Unlike `lax.cond`, it is free when no lane needs it.
+@custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    return flag
 
-    It has no reverse-mode derivative, so it belongs inside a `converge` step.
-    """
-    start = (jnp.asarray(needed), value)
-    return jax.lax.while_loop(lambda c: c[0], lambda c: (jnp.zeros_like(c[0]), update(c[1])), start)[1]
+
+@_in_any_lane.def_vmap
+def _(_size: int, _mapped: list, flags: Array) -> tuple[Array, bool]:
+    return _in_any_lane(flags.any()), False
+
+
+def when(needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
+    """`update(value)` if needed, else `value`. Unlike `lax.cond` under `vmap`, it is free if no lane needs it."""
+
+    def updated(value: State) -> State:
+        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), update(value), value)
+
+    return jax.lax.cond(_in_any_lane(jnp.asarray(needed)), updated, lambda value: value, value)

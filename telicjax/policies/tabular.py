@@ -54,7 +54,7 @@ class TabularPolicy(eqx.Module):
     def valid(self) -> Bool[ArrayLike, ""]:
         """Whether traced logits pass the check that concrete ones passed on construction."""
         return require(
-            lambda xp, logits: xp.isfinite(logits.max(-1)),
+            lambda xp, logits: xp.all(logits < xp.inf) & xp.any(logits > -xp.inf, axis=-1),
             self.logits,
             message="logits holds NaN or +inf, or a state whose every action is -inf",
         )

@@ -59,7 +59,6 @@ def maximize_dual(
     A moment within `bound_rounding` of its bound meets it.
     """
     eps = jnp.finfo(initial.dtype).eps
-    size = len(initial)
 
     def noise_at(multipliers: Array, point: Cumulants) -> Array:
         return 4 * eps * (1 + jnp.abs(point.log_partition) + jnp.sum(jnp.abs(multipliers * point.mean)))
@@ -100,7 +99,7 @@ def maximize_dual(
         mean = jnp.where(met, target, mean)
         damping = jnp.linalg.norm(target - mean) / search.radius + search.ridge * variance
         hessian = covariance + jnp.diag(damping + jnp.finfo(eps.dtype).tiny / eps)
-        move = _model_step(hessian, multipliers, mean, lower, upper)
+        move = model_step(hessian, multipliers, mean, lower, upper)
         # Rounding can leave the covariance of collinear features slightly indefinite.
         failed = ~jnp.isfinite(move).all()
         move = jnp.where(failed | met.all(), 0, move)
@@ -111,14 +110,17 @@ def maximize_dual(
         noise = noise_at(multipliers, search.here)
         unhindered = ~failed & (jnp.linalg.norm(move) <= search.radius / 2)
         floored = (gain <= noise) & (gain >= search.gain / 2)
+        # The last step is taken on the model alone, and leaves a gap of third order in its size.
+        size = jnp.maximum(jnp.abs(move).sum(), jnp.sqrt(jnp.abs(gain)))
+        gap = jnp.abs(gain) * jnp.minimum(16 * size, 1)
         infeasible = dual - noise > max_distance
-        converged = ~infeasible & unhindered & ((gain <= tolerance * jnp.maximum(dual, 0)) | floored)
+        converged = ~infeasible & unhindered & ((gap <= tolerance * jnp.maximum(dual, 0)) | floored)
         stalled = ~jnp.isfinite(dual) | (search.ridge > 1) | (search.radius < eps)
         search = search._replace(move=move, gain=gain, ridge=search.ridge * jnp.where(failed, 8, 1))
-        return search, jnp.abs(gain), verdict(converged, infeasible=infeasible, stalled=stalled)
+        return search, gap, verdict(converged, infeasible=infeasible, stalled=stalled)
 
     zero = jnp.zeros((), initial.dtype)
-    blank = Cumulants(zero, jnp.zeros_like(initial), jnp.zeros((size, size), initial.dtype))
+    blank = Cumulants(zero, jnp.zeros_like(initial), jnp.diag(jnp.zeros_like(initial)))
     initial = jnp.where(jnp.isfinite(initial * _facing(initial, lower, upper)), initial, 0)
     start = _Search(
         jnp.zeros_like(initial), blank, initial, zero + jnp.inf, zero + _FIRST_RADIUS, zero + 2 * eps
@@ -149,7 +151,7 @@ def _finish(search: _Search, lower: Array, upper: Array) -> DualSolution:
     return DualSolution(multipliers, distance, mean + matmul(covariance, move))
 
 
-def _model_step(hessian: Array, multipliers: Array, mean: Array, lower: Array, upper: Array) -> Array:
+def model_step(hessian: Array, multipliers: Array, mean: Array, lower: Array, upper: Array) -> Array:
     """The move that maximizes the model, by an active-set method; with equalities it is one linear solve.
 
     `signs` says which bound each multiplier presses on. A multiplier that would change sign stops at 0 and

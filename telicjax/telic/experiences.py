@@ -88,6 +88,10 @@ class AbstractExperiences(eqx.Module):
         """The problem in the units that the solver works in."""
         return Standard(self)
 
+    def sketch(self) -> "AbstractExperiences | None":
+        """A much cheaper approximation, if there is one, whose projection is a good place to start."""
+        return None
+
     def reliability(self, multipliers: Float[Array, " K"], status: Int[Array, ""]) -> Reliability:
         """Judge a finished solve. Exact kinds have nothing to add."""
         return Reliability(status)

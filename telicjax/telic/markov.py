@@ -16,6 +16,9 @@ from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard,
 from telicjax.telic.paths import Paths, Weights, log_path_sum, path_cumulants
 from telicjax.worlds.environment import Environment
 
+# Beyond this, differentiating the recursion twice is cheaper than carrying a covariance through it.
+_ONE_PASS_FEATURES = 5
+
 
 class MarkovExperiences(AbstractExperiences):
     """Episodes of up to `horizon` actions, whose features are sums over their steps.
@@ -94,6 +97,8 @@ class MarkovExperiences(AbstractExperiences):
         return Standard(standard, offset * self.horizon, scale, surprise + 1)
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
+        if self.n_features > _ONE_PASS_FEATURES:
+            return super().cumulants(multipliers)
         features = jax.vmap(lambda feature: edges_first(feature, self.env), -1)(self.features)
         value, mean, covariance = path_cumulants(self._paths(multipliers), features, self.horizon)
         return Cumulants(value - self._log_normalizer(), mean, covariance)

@@ -1,5 +1,6 @@
 """The information projection on a telic state, and the telic distance."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -145,15 +146,21 @@ def _solve(
     bounds = [bound.astype(dtype) for bound in (state.lower, state.upper)]
     lower, upper = ((bound - offset) / scale for bound in bounds)
     eps = jnp.finfo(dtype).eps
-    outcome = maximize_dual(
-        detach(model).cumulants,
-        *jax.lax.stop_gradient((lower, upper)),
-        initial=zeros if options.initial is None else options.initial.astype(dtype) * scale,
+    maximize = functools.partial(
+        maximize_dual,
+        lower=jax.lax.stop_gradient(lower),
+        upper=jax.lax.stop_gradient(upper),
         bound_rounding=zeros + eps * jnp.abs(offset) / scale,
         max_distance=max_distance,
-        tolerance=max(16 * eps, 1e-13) if options.tolerance is None else options.tolerance.astype(dtype),
-        max_steps=options.max_steps,
         valid=options.valid & experiences.valid() & state.valid(),
+    )
+    initial = zeros if options.initial is None else options.initial.astype(dtype) * scale
+    if options.initial is None and (sketch := detach(model).sketch()) is not None:
+        rough = maximize(sketch.cumulants, initial=zeros, tolerance=1e-2, max_steps=12)
+        initial = jnp.where(rough.status == Status.CONVERGED, rough.state.multipliers, 0)
+    tolerance = max(16 * eps, 1e-11) if options.tolerance is None else options.tolerance.astype(dtype)
+    outcome = maximize(
+        detach(model).cumulants, initial=initial, tolerance=tolerance, max_steps=options.max_steps
     )
     multipliers, distance, moments = jax.lax.stop_gradient(outcome.state)
     status, error, samples = detach(experiences).reliability(multipliers / scale, outcome.status)
