@@ -20,3 +20,4 @@ from telicjax.io.results import load_results, save_results
 from telicjax.policies.storage import load_policy, save_policy
 from telicjax.sweeps.hosts import join_hosts
 from telicjax.sweeps.run import sweep
+from telicjax.telic.arrival import arrival_experiences

@@ -36,7 +36,7 @@ def require(holds: Callable[..., Any], *values: Any, message: str) -> Bool[Array
     for traced ones, where the solver turns the flag into `Status.INVALID_INPUT`.
     """
     if is_traced(values):
-        return jnp.all(holds(jnp, *jax.lax.stop_gradient(values)))
+        return jnp.all(holds(jnp, *(jax.lax.stop_gradient(jnp.asarray(value)) for value in values)))
     with np.errstate(all="ignore"):
         if not np.all(holds(np, *map(np.asarray, values))):
             raise ValueError(message)
@@ -66,9 +66,14 @@ def require_distribution(name: str, probs: ArrayLike, axis: int | None = -1) -> 
     return signs & sums
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    """The shape of an array, a number or nested lists, which may hold traced numbers."""
+    return np.shape(jnp.asarray(value) if isinstance(value, list | tuple) and is_traced(value) else value)
+
+
 def require_shape(name: str, value: Any, *shapes: tuple[int | str, ...]) -> None:
     """Raise unless the value has one of the shapes, in which a string names an axis of any size."""
-    found = np.shape(value)
+    found = shape_of(value)
     for shape in shapes:
         if len(shape) == len(found) and all(
             isinstance(size, str) or size == actual for size, actual in zip(shape, found, strict=True)

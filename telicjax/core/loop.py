@@ -126,7 +126,7 @@ def _run_pool(advance: Callable, axes: tuple[_Axis, ...], inputs: Any) -> Outcom
 
 
 def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, width: int) -> Outcome:
-    """Step `width` slots together; whenever half are idle, store their lanes and load waiting ones."""
+    """Step `width` slots together; whenever a quarter are idle, store their lanes and load waiting ones."""
     lanes = len(results.status)
     fixed_axes = jax.tree.map(lambda *mapped: 0 if any(mapped) else None, *masks)[0]
     load = jax.vmap(fetch, out_axes=(fixed_axes, 0))
@@ -143,7 +143,7 @@ def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, w
         loaded = loaded + idle.sum(dtype=jnp.int32)
         fixed, fresh = load(jnp.minimum(slots, lanes - 1))
         fresh = fresh._replace(status=jnp.where(slots < lanes, fresh.status, jnp.int32(Status.CONVERGED)))
-        busy_enough = jnp.where(loaded < lanes, width // 2, 0)
+        busy_enough = jnp.where(loaded < lanes, width * 3 // 4, 0)
         pool = jax.lax.while_loop(
             lambda pool: jnp.sum(pool.status == RUNNING) > busy_enough,
             lambda pool: choose(

@@ -109,12 +109,14 @@ def maximize_dual(
         dual = support(multipliers, lower, upper) - log_partition
         noise = noise_at(multipliers, search.here)
         unhindered = ~failed & (jnp.linalg.norm(move) <= search.radius / 2)
+        # Damping hides the gain from a feature that barely varies, so each must also be close in its own units.
+        close = jnp.all(met | (jnp.abs(target - mean) <= jnp.sqrt(8 * (jnp.abs(gain) + noise) * variance)))
         floored = (gain <= noise) & (gain >= search.gain / 2)
         # The last step is taken on the model alone, and leaves a gap of third order in its size.
         size = jnp.maximum(jnp.abs(move).sum(), jnp.sqrt(jnp.abs(gain)))
         gap = jnp.abs(gain) * jnp.minimum(16 * size, 1)
         infeasible = dual - noise > max_distance
-        converged = ~infeasible & unhindered & ((gap <= tolerance * jnp.maximum(dual, 0)) | floored)
+        converged = ~infeasible & unhindered & close & ((gap <= tolerance * jnp.maximum(dual, 0)) | floored)
         stalled = ~jnp.isfinite(dual) | (search.ridge > 1) | (search.radius < eps)
         search = search._replace(move=move, gain=gain, ridge=search.ridge * jnp.where(failed, 8, 1))
         return search, gap, verdict(converged, infeasible=infeasible, stalled=stalled)

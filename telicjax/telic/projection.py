@@ -167,7 +167,7 @@ def _solve(
 
     active = (multipliers != 0) | (lower == upper)
     problem = _Problem(model, jnp.where(active, jnp.where(multipliers > 0, lower, upper), 0), active)
-    undefined = (status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
+    undefined = (outcome.status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
     distance = jnp.where(undefined, bare(distance, status), distance)
     distance = implicit(_DISTANCE, distance, multipliers, problem, status=status, on_failure=on_failure)
     solution = jax.tree.map(lambda value: jnp.where(undefined, jnp.nan, value), (multipliers, moments))

@@ -4,7 +4,6 @@ import math
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.core.checks import as_float, require, require_shape
@@ -25,9 +24,9 @@ class TelicState(eqx.Module):
     def __init__(
         self, lower: Float[ArrayLike, "*K"] = -math.inf, upper: Float[ArrayLike, "*K"] = math.inf
     ) -> None:
-        require_shape("lower", lower, (), ("K",))
-        require_shape("upper", upper, (), np.shape(lower) or ("K",))
         lower, upper = as_float(lower), as_float(upper)
+        require_shape("lower", lower, (), ("K",))
+        require_shape("upper", upper, (), lower.shape or ("K",))
         _require_bounds(lower, upper)
         shape = lower.shape or upper.shape or (1,)
         if shape == (0,):

@@ -1,5 +1,6 @@
 """Grid worlds: states are the free cells in row-major order, and a blocked move stays in place."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
@@ -113,6 +114,30 @@ class GridWorld(eqx.Module):
     def step_lengths(self) -> Float[Array, " A"]:
         """The length of each action's move: 1, or the square root of 2 for a diagonal."""
         return jnp.asarray(np.hypot(*MOVES[: self.environment.n_actions].T), self.environment.probs.dtype)
+
+    @property
+    def diameter(self) -> int:
+        """The most moves on any shortest path between two cells that are not holes."""
+        from scipy.sparse import csgraph, csr_array
+
+        open_ = self.kinds != Cell.HOLE
+        targets = np.asarray(self.environment.successors).reshape(len(open_), -1)
+        sources = np.broadcast_to(np.arange(len(open_))[:, None], targets.shape)
+        moves = csr_array((np.ones(targets.size), (sources.ravel(), targets.ravel())), (len(open_),) * 2)[open_][:, open_]
+        # Each search bounds every cell's greatest distance. Outlying cells raise the answer and central ones
+        # rule out the rest, so taking them in turn needs few searches.
+        least, most = np.zeros(open_.sum()), np.full(open_.sum(), np.inf)
+        for turn in itertools.count():
+            undecided = np.flatnonzero(most > least.max())
+            if not undecided.size:
+                break
+            cell = undecided[np.argmin(least[undecided]) if turn % 2 else np.argmax(most[undecided])]
+            distances = csgraph.dijkstra(moves, indices=cell, unweighted=True)
+            near = np.isfinite(distances)
+            farthest = distances[near].max()
+            least[near] = np.maximum(least[near], np.maximum(distances[near], farthest - distances[near]))
+            most[near] = np.minimum(most[near], farthest + distances[near])
+        return int(least.max())
 
     def state_at(self, row: int, column: int) -> int:
         """The state in a cell, counting from 0 at the top left of the map, border included."""

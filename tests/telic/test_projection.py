@@ -61,6 +61,7 @@ def test_multiplier(dtype):
         (np.c_[FACES, FACES], [4, -INF], [INF, 3]),
         (np.c_[FACES, FACES**2], [4, -INF], [5, 15.9]),
         (np.c_[FACES, FACES * 0], [4, 1], [5, 2]),
+        (np.c_[FACES, FACES * 0], [5.5, 1e-9], [6, 2e-9]),
     ],
 )
 def test_infeasible(dtype, features, lower, upper):

@@ -2,6 +2,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from scipy.sparse.csgraph import shortest_path
 
 import telicjax as tx
 
@@ -72,3 +73,10 @@ def test_slip_redraws_the_action_and_diagonals_cut_no_corner():
     slipping = dense(tx.GridWorld.from_text("..#\n...", neighbours=8, slip=0.2).environment)
     np.testing.assert_allclose(slipping, 0.8 * sure + 0.2 * sure.mean(1, keepdims=True))
     assert sure[1].argmax(-1).tolist() == [1, 1, 3, 0, 1, 1, 2, 1]
+
+
+def test_the_diameter_is_the_longest_shortest_path():
+    for seed in range(10):
+        world = tx.GridWorld(np.random.default_rng(seed).random((7, 8)) < 0.7)
+        distances = shortest_path(dense(world.environment).sum(1), unweighted=True)
+        assert world.diameter == distances[np.isfinite(distances)].max()
