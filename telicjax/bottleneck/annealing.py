@@ -15,7 +15,7 @@ from telicjax.bottleneck.hard import find_partition
 from telicjax.bottleneck.reseeding import reseed, tidy
 from telicjax.bottleneck.soft import SEARCH_TOLERANCE, relax
 from telicjax.bottleneck.source import Source
-from telicjax.core.loop import Outcome, converge
+from telicjax.core.loop import Outcome, converge, when
 from telicjax.core.status import RUNNING, Status, verdict
 
 _JOBS_PER_POINT = 16
@@ -55,47 +55,52 @@ def anneal(
     # Rounding in a Lagrangian; a rival must win by more than this.
     margins = 8 * jnp.finfo(dtype).eps * (1 + betas)
 
-    def repairs(curve: _Curve) -> tuple[Array, Array, Array]:
-        """Whether a point is unfinished or beaten by another's encoder, which, and its best start."""
-        own = curve.complexity - betas * curve.relevance
-        rivals = curve.complexity[None] - betas[:, None] * curve.relevance[None]
-        beaten = rivals.min(1) < own - margins * (1 + curve.relevance)
+    def repair(curve: _Curve) -> tuple[Array, Array, Array]:
+        """Whether a point is unfinished or else beaten by another's encoder, which, and its best start."""
+
+        def find_beaten(_: tuple) -> tuple[Array, Array, Array]:
+            rivals = curve.complexity[None] - betas[:, None] * curve.relevance[None]
+            beaten = rivals.min(1) < jnp.diagonal(rivals) - margins * (1 + curve.relevance)
+            return beaten.any(), jnp.argmax(beaten), jnp.argmin(rivals[jnp.argmax(beaten)])
+
         unfinished = curve.status == RUNNING
-        point = jnp.argmax(2 * unfinished + beaten)
-        origin = jnp.where(unfinished[point], point, jnp.argmin(rivals[point]))
-        return jnp.any(unfinished | beaten), point, origin
+        first = jnp.argmax(unfinished)
+        return when(~unfinished.any(), find_beaten, (jnp.array(True), first, first))
 
     def step(state: tuple[_Curve, Array]) -> tuple[tuple[_Curve, Array], Array, Array]:
         curve, job = state
         searching = job < len(schedule)
         rank, neighbour, fresh = schedule[jnp.minimum(job, len(schedule) - 1)]
-        needed, point, origin = repairs(curve)
-        point, origin = (
-            jnp.where(searching, order[rank], point),
-            jnp.where(searching, order[neighbour], origin),
-        )
-        beta, start = betas[point], curve.encoders[origin]
-        start = jnp.where(
-            searching & (fresh >= 0), jax.nn.one_hot(partitions[fresh], width, dtype=dtype), start
-        )
-        start = jnp.where(
-            searching, reseed(source.mass, start, beta, jax.random.fold_in(job_key, job)), start
-        )
-        goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
         # Relevance never exceeds complexity, so up to beta = 1 nothing beats one cluster.
-        wanted = jnp.where(searching, beta > 1, needed)
+        planned = (betas[order[rank]] > 1, order[rank], order[neighbour])
+        wanted, point, origin = when(~searching, lambda _: repair(curve), planned)
+        beta = betas[point]
+
+        def perturb(start: Array) -> Array:
+            start = jnp.where(fresh >= 0, jax.nn.one_hot(partitions[fresh], width, dtype=dtype), start)
+            return reseed(source.mass, start, beta, jax.random.fold_in(job_key, job))
+
+        start = when(searching, perturb, curve.encoders[origin])
+        goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
         found = relax(source, beta, start, tolerance=goal, max_steps=jnp.where(wanted, max_steps, 0))
         complexity, relevance = source.complexity(found.state), source.relevance(found.state)
         gain = curve.complexity[point] - complexity - beta * (curve.relevance[point] - relevance)
-        keep = wanted & (~searching | (gain > margins[point]))
-        encoder, merged = tidy(source.mass, found.state, goal)
-        status = jnp.where(searching | (merged & (found.status == Status.CONVERGED)), RUNNING, found.status)
-        entry = _Curve(encoder, complexity, relevance, status, found.residual, curve.steps[point])
+
+        def replace(entry: _Curve) -> _Curve:
+            encoder, merged = tidy(source.mass, found.state, goal)
+            goes_on = merged | (searching & (found.residual > tolerance))
+            status = jnp.where(
+                goes_on & (searching | (found.status == Status.CONVERGED)), RUNNING, found.status
+            )
+            return _Curve(encoder, complexity, relevance, status, found.residual, entry.steps)
+
+        entry = jax.tree.map(lambda leaf: leaf[point], curve)
+        entry = when(wanted & (~searching | (gain > margins[point])), replace, entry)
+        entry = entry._replace(steps=entry.steps + found.steps)
         curve = jax.tree.map(
-            lambda all, new: all.at[point].set(jnp.where(keep, new, all[point])), curve, entry
+            lambda leaf, new: jax.lax.dynamic_update_index_in_dim(leaf, new, point, 0), curve, entry
         )
-        curve = curve._replace(steps=curve.steps.at[point].add(found.steps))
-        return (curve, job + 1), jnp.zeros((), dtype), verdict(~searching & ~needed)
+        return (curve, job + 1), jnp.zeros((), dtype), verdict(~searching & ~wanted)
 
     one_cluster = jax.nn.one_hot(jnp.zeros((count, items), int), width, dtype=dtype)
     zeros = jnp.zeros(count, dtype)

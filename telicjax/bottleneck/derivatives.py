@@ -88,7 +88,7 @@ def _conjugate_gradients(matvec: Callable[[Array], Array], rhs: Array) -> Array:
 
 def _update(encoder: Array, args: tuple[Source, Array]) -> Array:
     source, beta = args
-    return jax.nn.softmax(source.logits(source.pool(normalize(encoder)), beta))
+    return source.encode(source.pool(normalize(encoder)), beta)
 
 
 def _measure(encoder: Array, args: tuple[Any, ...]) -> Reading:

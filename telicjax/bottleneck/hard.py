@@ -16,7 +16,7 @@ from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import verdict
 
 _RESTARTS_PER_FINALIST = 6
-_TRIAL_ROUNDS = 5
+_TRIAL_ROUNDS = 6
 _FINAL_ROUNDS = 40
 # A restart is waited for if this many rounds at its present pace would put it ahead.
 _PATIENCE = 6
@@ -51,7 +51,7 @@ def find_partition(
 
 
 def _move_together(moves: Moves, labels: Int[Array, "R X"], rounds: int) -> tuple[Array, Float[Array, " R"]]:
-    """The best labels that each restart visits as all its items make their roughly best move, and their scores."""
+    """Each restart's best labels and score, as all its items make their roughly best moves."""
     noise = 8 * jnp.finfo(moves.rows.dtype).eps * moves.scale
     items = jnp.arange(labels.shape[1])
 

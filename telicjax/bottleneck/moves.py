@@ -92,7 +92,9 @@ class Moves(eqx.Module):
                 join, stay, part = _chords(margin, typical)
                 tangents = 1 + jnp.log(floored(jnp.stack([margin + typical, jnp.maximum(margin - part, 0)])))
                 slopes -= tangents
-                offsets -= jnp.stack([typical * (join - tangents[0]), part * (stay - tangents[1])]).sum((2, 3))
+                offsets -= jnp.stack([typical * (join - tangents[0]), part * (stay - tangents[1])]).sum(
+                    (2, 3)
+                )
         gains = self._choose(labels, *(jax.vmap(self._apply)(slopes) + offsets[..., None]))
         own = self.members(labels) > 0
         return jnp.where(own, -jnp.inf, gains).max(0) - jnp.where(own, gains, 0).sum(0)
@@ -103,7 +105,9 @@ class Moves(eqx.Module):
     def _choose(self, labels: Array, joining: Array, staying: Array) -> Array:
         return jnp.where(self.open[:, None], jnp.where(self.members(labels) > 0, staying, joining), -jnp.inf)
 
-    def _total(self, function: Callable[..., Array], *tables: Array, signed: bool = True) -> Float[Array, " T"]:
+    def _total(
+        self, function: Callable[..., Array], *tables: Array, signed: bool = True
+    ) -> Float[Array, " T"]:
         total = jnp.zeros(len(self.open), self.rows.dtype)
         for sign, axes in self.terms:
             values = function(*(table.sum(axes, keepdims=True) for table in tables))
@@ -112,6 +116,10 @@ class Moves(eqx.Module):
 
 
 def _chords(sums: Array, step: Array) -> tuple[Array, Array, Array]:
-    """The slopes of `x log x` from the sums up by a step and down by as much of it as there is, and that much."""
+    """The slopes of `x log x` over a step up and over as much of one down as fits, and that much."""
     present, part = _xlogx(sums), jnp.minimum(step, floored(sums))
-    return (_xlogx(sums + step) - present) / step, (present - _xlogx(jnp.maximum(sums - part, 0))) / part, part
+    return (
+        (_xlogx(sums + step) - present) / step,
+        (present - _xlogx(jnp.maximum(sums - part, 0))) / part,
+        part,
+    )

@@ -117,8 +117,8 @@ def _search(
         tuple(jnp.broadcast_to(mass[..., None], shape) for mass, shape in zip(masses, shapes, strict=True))
     )
 
-    def inner(at: Array, a: Array, b: Array) -> Array:
-        return jnp.sum(weights * a * (b / floored(at))) / 2
+    def lower(at: Array, change: Array) -> Array:
+        return weights * change / floored(at)
 
     def climb(encoders: Encoders, rung: tuple[Array, Array, Array]) -> tuple[Encoders, tuple]:
         beta, searching, keys = rung
@@ -136,7 +136,7 @@ def _search(
             return ravel_pytree(encoders)[0]
 
         start = jnp.concatenate(list(map(refresh, encoders, masses, keys)))
-        outcome = accelerate(sweep, inner, start, beta=beta, tolerance=goal, max_steps=max_steps, valid=valid)
+        outcome = accelerate(sweep, lower, start, beta=beta, tolerance=goal, max_steps=max_steps, valid=valid)
         return tuple(map(normalize, unravel(outcome.state))), outcome[1:]
 
     def restart(lowest: Array, noise: Array, keys: PRNGKeyArray) -> tuple[Outcome, Array]:

@@ -66,17 +66,16 @@ class Networks(eqx.Module):
     def update(self, encoders: Encoders, index: int, beta: Array) -> Float[Array, "*parents T"]:
         """The self-consistent update of one encoder, given them all."""
 
-        def convex_part(encoder: Array) -> Array:
-            """What the update linearizes: the Lagrangian without this encoder's entropy, negated."""
-            trial = (*encoders[:index], encoder, *encoders[index + 1 :])
-            total = _negentropy(floored(self._marginal(trial, self.compressions[index][-1:])))
-            for family in self.predictions:
-                table = floored(self._table(trial, family))
-                total += beta * (_negentropy(table) - _negentropy(table.sum(0)) - _negentropy(table.sum(1)))
-            return total
-
         encoders = tuple(map(normalize, encoders))
-        slopes = jax.grad(convex_part)(encoders[index])
+
+        def tables(encoder: Array) -> tuple[Array, list[Array]]:
+            trial = (*encoders[:index], encoder, *encoders[index + 1 :])
+            clusters = self._marginal(trial, self.compressions[index][-1:])
+            return floored(clusters), [floored(self._table(trial, family)) for family in self.predictions]
+
+        # Each table's pointwise information, averaged given this encoder's input and output, is its slope.
+        (clusters, predictions), pull_back = jax.vjp(tables, encoders[index])
+        (slopes,) = pull_back((jnp.log(clusters), [beta * _pointwise(table) for table in predictions]))
         return jax.nn.softmax(safe_divide(slopes, self.masses[index][..., None]))
 
     def _marginal(self, encoders: Encoders, family: _Family) -> Array:
@@ -95,8 +94,8 @@ class Networks(eqx.Module):
         return jnp.stack([table_information(self._table(encoders, family)) for family in families]).sum()
 
 
-def _negentropy(probs: Array) -> Array:
-    return jnp.sum(probs * jnp.log(probs))
+def _pointwise(table: Float[Array, "X Y"]) -> Float[Array, "X Y"]:
+    return jnp.log(table) - jnp.log(table.sum(0, keepdims=True)) - jnp.log(table.sum(1, keepdims=True))
 
 
 def _families(

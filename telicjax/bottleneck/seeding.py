@@ -29,7 +29,7 @@ def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:
     nearly as all of them do.
     """
     items, contexts, _ = source.joint.shape
-    groups = max(56, 4 * width, 2 * math.isqrt(contexts))
+    groups = max(48, 4 * width, 3 * math.isqrt(contexts))
     if contexts <= groups:
         return source
     witnesses = min(items, max(128, groups))

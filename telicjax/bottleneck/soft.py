@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -18,6 +17,7 @@ SEARCH_TOLERANCE = 1e-6
 class _Iterate(NamedTuple):
     point: Array
     previous: Array
+    step: Array
     streak: Array
     damping: Array
 
@@ -34,7 +34,7 @@ def default_tolerance(dtype: jnp.dtype) -> float:
 
 def accelerate(
     update: Callable[[Array], Array],
-    inner: Callable[[Array, Array, Array], Array],
+    lower: Callable[[Array, Array], Array],
     start: Array,
     *,
     beta: Array,
@@ -42,7 +42,9 @@ def accelerate(
     max_steps: ArrayLike,
     valid: ArrayLike = True,
 ) -> Outcome[Array]:
-    """Iterate `update` on an array of probabilities until `inner(at, change, change)` is within tolerance.
+    """Iterate `update` on an array of probabilities until a step gains no more than the tolerance.
+
+    `lower(at, change)` applies the metric in which half the square of a step is its gain.
 
     Near a split of a cluster the plain iteration takes thousands of steps. Nesterov's momentum takes about
     the square root of that and, unlike Newton's method, is repelled by the saddle where nothing splits.
@@ -51,22 +53,25 @@ def accelerate(
 
     def step(now: _Iterate) -> tuple[_Iterate, Array, Array]:
         change = update(now.point) - now.point
-        residual = inner(now.point + change / 2, change, change)
+        slope = lower(now.point + change / 2, change)
+        residual = jnp.abs(jnp.sum(slope * change)) / 2
         new = now.point + now.damping * change
-        overshot = inner(new, change, new - now.previous) < 0
+        overshot = jnp.sum(slope * (new - now.previous)) < 0
         # Overshooting with no momentum means that the update itself oscillates, as synergy's can.
-        swings = (now.streak == 0) & (inner(new, change, now.point - now.previous) < 0)
+        swings = (now.streak == 0) & (jnp.sum(slope * now.step) < 0)
         damping = jnp.where(swings, now.damping / 2, jnp.minimum(1, now.damping * 1.05))
         streak = jnp.where(overshot, 0, now.streak + 1)
         done = residual <= tolerance
         momentum = jnp.where(done, 0, streak / (streak + 2))
         return (
-            _Iterate(_extrapolate(new, now.previous, momentum), new, streak, damping),
+            _Iterate(_extrapolate(new, now.previous, momentum), new, change, streak, damping),
             residual,
             verdict(done),
         )
 
-    first = _Iterate(start, start, jnp.zeros((), start.dtype), jnp.ones((), start.dtype))
+    first = _Iterate(
+        start, start, jnp.zeros_like(start), jnp.zeros((), start.dtype), jnp.ones((), start.dtype)
+    )
     outcome = converge(step, first, max_steps=max_steps, valid=valid)
     return outcome._replace(state=outcome.state.previous)
 
@@ -87,27 +92,21 @@ def relax(
 ) -> Outcome[Float[Array, "X T"]]:
     """The local minimum of `complexity - beta * relevance` that the iteration reaches from an encoder."""
 
-    def encode(pooled: Array) -> Array:
-        return jax.nn.softmax(source.logits(pooled, beta))
-
-    def inner(at: Array, a: Array, b: Array) -> Array:
-        # Fisher's metric on p(t), plus beta times that on p(y|z,t): a step's half square is its gain.
+    def lower(at: Array, change: Array) -> Array:
+        # Fisher's metric on p(t), plus beta times that on p(y|z,t).
         at = floored(at)
 
-        def fisher(axes: tuple[int, ...]) -> Array:
-            return jnp.sum(a.sum(axes) * (b.sum(axes) / at.sum(axes)))
+        def growth(axes: tuple[int, ...]) -> Array:
+            return change.sum(axes, keepdims=True) / at.sum(axes, keepdims=True)
 
-        def within(x: Array) -> Array:
-            return x - at * (x.sum(-1, keepdims=True) / at.sum(-1, keepdims=True))
-
-        return (fisher((1, 2)) + beta * jnp.sum(within(a) * (within(b) / at))) / 2
+        return growth((1, 2)) + beta * (change / at - growth((2,)))
 
     outcome = accelerate(
-        lambda pooled: source.pool(encode(pooled)),
-        inner,
+        lambda pooled: source.repool(pooled, beta),
+        lower,
         source.pool(encoder),
         beta=beta,
         tolerance=tolerance,
         max_steps=max_steps,
     )
-    return outcome._replace(state=encode(outcome.state))
+    return outcome._replace(state=source.encode(outcome.state, beta))

@@ -1,6 +1,7 @@
 """What a bottleneck compresses, and the two informations by which an encoder is judged."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -17,15 +18,21 @@ class Source(eqx.Module):
 
     Attributes:
         joint: `p(x, z, y)`.
+        mass: `p(x)`.
+        profiles: `p(z, y | x)`, in the layout that multiplies fastest.
+        overall: `p(z, y)`.
     """
 
     joint: Float[Array, "X Z Y"]
-    synergy: bool = eqx.field(static=True, default=False)
+    mass: Float[Array, " X"]
+    profiles: Float[Array, "ZY X"]
+    overall: Float[Array, "1 Z Y"]
+    synergy: bool = eqx.field(static=True)
 
-    @property
-    def mass(self) -> Float[Array, " X"]:
-        """`p(x)`."""
-        return self.joint.sum((1, 2))
+    def __init__(self, joint: Float[Array, "X Z Y"], synergy: bool = False) -> None:
+        self.joint, self.synergy = joint, synergy
+        self.mass, self.overall = joint.sum((1, 2)), joint.sum(0, keepdims=True)
+        self.profiles = safe_divide(joint.reshape(len(joint), -1), self.mass[:, None]).T
 
     def pool(self, encoder: Float[Array, "X T"]) -> Float[Array, "T Z Y"]:
         """`p(t, z, y)`."""
@@ -41,14 +48,27 @@ class Source(eqx.Module):
         pooled = self.pool(encoder)
         return table_information(pooled if self.synergy else pooled.swapaxes(0, 1))
 
-    def logits(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
-        """The logits of the best encoder for these clusters: `log p(t) - beta * distortion(x, t)`."""
+    def encode(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
+        """The best encoder for these clusters, proportional to `p(t) exp(-beta * distortion(x, t))`."""
+        odds = self._odds(pooled, beta)
+        return (odds / odds.sum(0, keepdims=True)).T
+
+    def repool(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "T Z Y"]:
+        """`pool(encode(pooled, beta))`, without forming the encoder."""
+        odds = self._odds(pooled, beta)
+        return matmul(odds, self.joint.reshape(len(self.mass), -1) / odds.sum(0)[:, None]).reshape(
+            pooled.shape
+        )
+
+    def _odds(self, pooled: Array, beta: Array) -> Float[Array, "T X"]:
         # Odds against the undivided table are small where there is little information, and keep its digits.
-        gain = _log_odds(pooled, self.joint.sum(0, keepdims=True))
+        gain = _log_odds(pooled, self.overall)
         if self.synergy:
-            gain = gain - _log_odds(pooled.sum(1, keepdims=True), self.joint.sum((0, 1), keepdims=True))
-        rows = safe_divide(self.joint.reshape(len(self.joint), -1), self.mass[:, None])
-        return safe_log(pooled.sum((1, 2)))[None] + matmul(rows, beta * gain.reshape(len(gain), -1).T)
+            gain = gain - _log_odds(pooled.sum(1, keepdims=True), self.overall.sum(1, keepdims=True))
+        logits = safe_log(pooled.sum((1, 2)))[:, None] + matmul(
+            beta * gain.reshape(len(gain), -1), self.profiles
+        )
+        return jnp.exp(logits - jax.lax.stop_gradient(logits.max(0, keepdims=True)))
 
 
 def floored(probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -60,7 +80,9 @@ def floored(probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def _log_odds(table: Array, base: Array) -> Array:
-    table, base = floored(table), floored(base)
+    # Neither scale changes the encoder, and the derivatives of a quotient by a vanishing sum overflow.
+    table, base = floored(table), jax.lax.stop_gradient(floored(base))
+    table = table / jax.lax.stop_gradient(table.sum(-1, keepdims=True))
     return jnp.log(normalize(table) * (base.sum(-1, keepdims=True) / base))
 
 
