@@ -13,7 +13,7 @@ from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import verdict
 from telicjax.relevance.curvature import preconditioner, usual_stiffness
-from telicjax.relevance.objective import Objective, Point, Slope, slope
+from telicjax.relevance.objective import Marginals, Objective, Point, Slope, slope
 from telicjax.relevance.process import centre, log_softmax, shortfall, sum_actions
 
 _BACKTRACKS = 10
@@ -81,13 +81,13 @@ def descend(
         )
         residual += improvable / scale
         failures = jnp.where(trial.accepted, 0, now.failures + 1)
-        point = Point(log_probs, at.lagrangian, jnp.sum(process.weights * at.values))
+        point = Point(log_probs, at.values, jnp.sum(process.weights * at.values), at.lagrangian)
         decrease = jnp.maximum(-jnp.sum(at.probs * natural * direction), 0)
         status = verdict(residual <= tolerance, stalled=failures >= _FAILURES)
         return _Search(point, natural, direction, decrease, stiffness, failures), residual, status
 
     nothing, zero = jnp.zeros_like(logits), jnp.zeros((), logits.dtype)
-    start = _Search(Point(logits, zero + jnp.inf, zero), nothing, nothing, zero, zero, jnp.int32(0))
+    start = _Search(Point.unmeasured(logits), nothing, nothing, zero, zero, jnp.int32(0))
     outcome = converge(step, start, max_steps=max_steps, valid=valid)
     return outcome._replace(state=outcome.state.point)
 
@@ -110,8 +110,10 @@ def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:
         )
         return _Trial(log_probs, at, onward, length, last.tries + 1, accepted)
 
-    blank = jax.tree.map(jnp.zeros_like, slope(objective, now.direction))
-    start = _Trial(now.direction, blank, now.decrease, now.decrease, jnp.int32(0), jnp.array(False))
+    table, values = now.direction, now.point.values
+    blank = Slope(now.decrease, table, Marginals(table[:, :, :1], table[:, :1]), values, values, table)
+    blank = jax.tree.map(jnp.zeros_like, blank)
+    start = _Trial(blank.probs, blank, now.decrease, now.decrease, jnp.int32(0), jnp.array(False))
     return jax.lax.while_loop(lambda trial: ~trial.accepted & (trial.tries < _BACKTRACKS), attempt, start)
 
 

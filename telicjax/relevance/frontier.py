@@ -66,14 +66,14 @@ def frontier(
 
 
 @eqx.filter_jit
-def _curve(request: Request, betas: Array, habit: Array, limit: Outcome[Array] | None) -> RelevantInformation:
+def _curve(request: Request, betas: Array, habit: Array, limit: Outcome[Point] | None) -> RelevantInformation:
     found = _anneal(request.detached(), jax.lax.stop_gradient(betas), habit)
 
-    def finish(lane: tuple[Array, Outcome[Array]]) -> RelevantInformation:
+    def finish(lane: tuple[Array, Outcome[Point]]) -> RelevantInformation:
         beta, outcome = lane
         return report(request, beta, outcome if limit is None else choose(jnp.isinf(beta), limit, outcome))
 
-    return jax.lax.map(finish, (betas, found._replace(state=found.state.log_probs)))
+    return jax.lax.map(finish, (betas, found))
 
 
 def _anneal(request: Request, betas: Array, habit: Array) -> Outcome[Point]:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from telicjax.core.checks import is_traced
 from telicjax.core.logspace import normalize
@@ -14,13 +14,13 @@ from telicjax.core.loop import Outcome
 from telicjax.core.status import worst
 from telicjax.relevance.blahut import best_marginal
 from telicjax.relevance.descent import descend
-from telicjax.relevance.objective import Objective
+from telicjax.relevance.objective import Objective, Point
 from telicjax.relevance.process import log_softmax, sum_actions
 from telicjax.relevance.request import Request, choose
 
 
-def solve_limit(request: Request, needed: Array | bool) -> Outcome[Float[Array, "A S G"]]:
-    """The log-probabilities at the minimum, which is global: information is convex in the policy."""
+def solve_limit(request: Request, needed: Array | bool) -> Outcome[Point]:
+    """The minimum, which is global: information is convex in the policy."""
     alpha = request.alpha
     if not is_traced(alpha):
         return (_state_by_state if alpha == 0 else _jointly)(request, jnp.asarray(needed))
@@ -37,8 +37,7 @@ def _objective(request: Request) -> Objective:
 def _jointly(request: Request, needed: Array) -> Outcome:
     objective = _objective(request.detached())
     uniform = jnp.zeros(objective.process.allowed.shape, request.alpha.dtype)
-    outcome = descend(objective, uniform, request.tolerance, request.max_steps, request.valid & needed)
-    return outcome._replace(state=outcome.state.log_probs)
+    return descend(objective, uniform, request.tolerance, request.max_steps, request.valid & needed)
 
 
 @eqx.filter_jit
@@ -57,5 +56,5 @@ def _state_by_state(request: Request, needed: Array) -> Outcome:
     outcome = jax.vmap(best_marginal, (0, axis, None, None))(
         normalize(weights), jnp.asarray(kernel, weights.dtype), request.max_steps, request.valid & needed
     )
-    log_probs = log_softmax(jnp.log(outcome.state).T[..., None], allowed)
-    return Outcome(log_probs, worst(outcome.status), jnp.max(outcome.residual), jnp.max(outcome.steps))
+    point = Point.unmeasured(log_softmax(jnp.log(outcome.state).T[..., None], allowed))
+    return Outcome(point, worst(outcome.status), jnp.max(outcome.residual), jnp.max(outcome.steps))

@@ -41,11 +41,18 @@ class Objective(eqx.Module):
 
 
 class Point(NamedTuple):
-    """A policy, with its Lagrangian and utility under some `Objective`."""
+    """A policy, with its values, utility and Lagrangian under some `Objective`."""
 
     log_probs: Float[Array, "A S G"]
-    lagrangian: Float[Array, ""]
+    values: Float[Array, "S G"]
     utility: Float[Array, ""]
+    lagrangian: Float[Array, ""]
+
+    @classmethod
+    def unmeasured(cls, log_probs: Float[Array, "A S G"]) -> Self:
+        """With the values of an optimal policy, and a Lagrangian that any other improves on."""
+        zero = jnp.zeros((), log_probs.dtype)
+        return cls(log_probs, jnp.zeros_like(log_probs[0]), zero, zero + jnp.inf)
 
 
 class Marginals(NamedTuple):
@@ -111,10 +118,10 @@ def information_terms(
     )
 
 
-def measure(process: Process, links: Links | None, log_probs: Float[Array, "A S G"]) -> Measures:
-    """The parts of the Lagrangian, differentiable in everything."""
-    weights = process.weights
-    values = jnp.zeros_like(weights) if links is None else evaluate(process, links, jnp.exp(log_probs))[1]
+def measure(
+    weights: Float[Array, "S G"], log_probs: Float[Array, "A S G"], values: Float[Array, "S G"]
+) -> Measures:
+    """The parts of the Lagrangian, for a policy with these values."""
     state, goal, utility = (
         jnp.sum(weights * term) for term in (*information_terms(weights, log_probs), values)
     )

@@ -52,7 +52,7 @@ def relevant_information(
         initial: a warm start, such as the solution at a nearby beta.
         restarts: descents to keep the best of; by default 4 from cold on a small table, else 1.
         key: draws the habits that break the symmetry of each cold start; fixed by default.
-        tolerance: on the decrease still to come, over the excess; 1e-6 in float32 and 1e-14 in float64.
+        tolerance: on the decrease still to come, over the excess; 1e-6 in float32 and 1e-16 in float64.
         max_steps: for each descent.
         on_failure: whether an unsolved lane's derivative is `"nan"` or `"zero"`.
 
@@ -70,7 +70,7 @@ def relevant_information(
         restarts = 4 if initial is None and method == "descent" and tasks.allowed.size <= _SMALL_TABLE else 1
     restarts = require_count("restarts", restarts)
     if not is_traced(beta) and np.isinf(beta):
-        return report(request, beta, solve_limit(request, True), limit=True)
+        return report(request, beta, solve_limit(request, True))
     outcome = _search(request, beta, start, habits(tasks, restarts, key))
     if is_traced(beta):
         outcome = choose(jnp.isinf(beta), solve_limit(request, jnp.isinf(beta)), outcome)
@@ -113,7 +113,7 @@ def improves(request: Request, new: Outcome[Point], old: Outcome[Point]) -> Arra
 
 
 @eqx.filter_jit
-def _search(request: Request, beta: Array, start: Array | None, habits: Array) -> Outcome[Array]:
+def _search(request: Request, beta: Array, start: Array | None, habits: Array) -> Outcome[Point]:
     request, beta, start = request.detached(), *jax.lax.stop_gradient((beta, start))
     objective = request.objective(beta)
 
@@ -128,16 +128,11 @@ def _search(request: Request, beta: Array, start: Array | None, habits: Array) -
         return choose((restart == 0) | improves(request, new, best), new, best)
 
     if len(habits) == 1:
-        best = run(jnp.int32(0))
-    else:
-        best = jax.lax.fori_loop(0, len(habits), keep_better, unsolved(objective))
-    return best._replace(state=best.state.log_probs)
+        return run(jnp.int32(0))
+    return jax.lax.fori_loop(0, len(habits), keep_better, unsolved(objective))
 
 
 def unsolved(objective: Objective) -> Outcome[Point]:
     """A placeholder that any run improves on."""
-    table = jnp.zeros_like(objective.process.rewards)
-    zero = jnp.zeros((), table.dtype)
-    return Outcome(
-        Point(table, zero + jnp.inf, zero), jnp.int32(Status.INVALID_INPUT), zero + jnp.inf, jnp.int32(0)
-    )
+    point = Point.unmeasured(jnp.zeros_like(objective.process.rewards))
+    return Outcome(point, jnp.int32(Status.INVALID_INPUT), point.lagrangian, jnp.int32(0))

@@ -54,7 +54,7 @@ class Request(eqx.Module):
         if method not in ("descent", "self_consistent"):
             raise ValueError(f'method must be "descent" or "self_consistent", not {method!r}')
         if tolerance is None:
-            tolerance = 1e-14 if dtype == np.float64 else 1e-6
+            tolerance = 1e-16 if dtype == np.float64 else 1e-6
         require_shape("tolerance", tolerance, ())
         valid &= require(lambda _, t: t > 0, tolerance, message="tolerance must be positive")
         if not is_traced(max_steps):

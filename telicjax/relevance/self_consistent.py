@@ -42,13 +42,12 @@ def iterate(
         residual = 500 * jnp.sum((weights + 1 / weights.size) * distance)
         information = jnp.sum(weights * sum_actions(probs * jnp.where(allowed, log_probs - prior, 0)))
         utility = jnp.sum(weights * values)
-        point = Point(log_probs, information - objective.beta * utility, utility)
+        point = Point(log_probs, values, utility, information - objective.beta * utility)
         return (
             (point, _DAMPING * log_probs + (1 - _DAMPING) * target),
             residual,
             verdict(residual <= tolerance),
         )
 
-    zero = jnp.zeros((), logits.dtype)
-    outcome = converge(step, (Point(logits, zero + jnp.inf, zero), logits), max_steps=max_steps, valid=valid)
+    outcome = converge(step, (Point.unmeasured(logits), logits), max_steps=max_steps, valid=valid)
     return outcome._replace(state=outcome.state[0])

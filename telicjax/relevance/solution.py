@@ -14,7 +14,8 @@ from telicjax.core.loop import Outcome
 from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.curvature import preconditioner, usual_stiffness
-from telicjax.relevance.objective import Measures, Objective, measure, slope
+from telicjax.relevance.evaluation import evaluate
+from telicjax.relevance.objective import Measures, Objective, Point, measure, slope
 from telicjax.relevance.process import centre, log_softmax
 from telicjax.relevance.request import Request
 from telicjax.relevance.self_consistent import update
@@ -52,17 +53,17 @@ class RelevantInformation(AbstractResult):
 
 
 @eqx.filter_jit
-def report(
-    request: Request, beta: Array, outcome: Outcome[Array], *, limit: bool = False
-) -> RelevantInformation:
-    """The result for the log-probabilities in `outcome`. At the `limit` no policy needs evaluating."""
+def report(request: Request, beta: Array, outcome: Outcome[Point]) -> RelevantInformation:
+    """The result for a policy found at this beta."""
     objective, optimal = request.objective(beta), jax.lax.stop_gradient(request.optimal.state)
     process, alpha = objective.process, request.alpha
     status = jnp.maximum(outcome.status, request.optimal.status)
-    log_probs = jnp.where(status == Status.INVALID_INPUT, jnp.nan, jax.lax.stop_gradient(outcome.state))
-    measures = measure(process, None if limit else objective.links, log_probs)
-    measures = jax.tree.map(lambda x: jnp.where(status == Status.INVALID_INPUT, jnp.nan, x), measures)
-    if request.method == "descent" or limit:
+    log_probs, values = (
+        jnp.where(status == Status.INVALID_INPUT, jnp.nan, jax.lax.stop_gradient(x))
+        for x in outcome.state[:2]
+    )
+    measures = measure(process.weights, log_probs, values)
+    if request.method == "descent":
         solution = jnp.where(process.allowed, log_probs, 0)
         rule = Rule(_gradient, _solve_hessian, _read)
         least = Rule(_gradient, _solve_hessian, _read_excess, stationary=True)
@@ -98,7 +99,9 @@ def _read(logits: Array, args: _Args) -> tuple[Array, Measures, Array]:
     objective, optimal = args
     log_probs = log_softmax(logits, objective.process.allowed)
     best = jnp.sum(objective.process.weights * optimal)
-    return log_probs, measure(objective.process, objective.links, log_probs), best
+    assert objective.links is not None
+    _, values = evaluate(objective.process, objective.links, jnp.exp(log_probs))
+    return log_probs, measure(objective.process.weights, log_probs, values), best
 
 
 def _read_excess(logits: Array, args: _Args) -> tuple[Array, Array]:
