@@ -66,6 +66,7 @@ def fit_model(
     n_starts: int = 10,
     folds: int | None = None,
     fixed: Sequence[str] = (),
+    n_states: int | None = None,
     n_actions: int | None = None,
     max_steps: ArrayLike = 500,
     on_failure: OnFailure = "nan",
@@ -76,15 +77,17 @@ def fit_model(
         folds: for a held-out likelihood, the number of consecutive runs into which each subject's trials are
             cut. The learner lives through every trial, but is fitted on the choices of the other runs only.
         fixed: parameters that keep the model's value.
-        n_actions: the number of arms, if some were never chosen.
+        n_states, n_actions: needed if some arms were never chosen, or if traced episodes have no labels.
     """
-    sizes = task_size(episodes, n_actions)
+    sizes = task_size(episodes, n_states, n_actions)
     valid = require_parameters(model, episodes.n_subjects)
     fixed = [fixed] if isinstance(fixed, str) else fixed
     if unknown := [name for name in fixed if name not in model.bounds]:
         raise ValueError(f"fixed names {unknown[0]!r}, but the parameters are {', '.join(model.bounds)}")
     names = tuple(name for name in model.bounds if name not in fixed)
     folds = 0 if folds is None else require_count("folds", folds, 2)
+    # The values of fitted parameters play no part, so their shapes need not cause a compilation.
+    model = model.replace(**{name: np.zeros(()) for name in names})
     trials = _by_subject(trials_of(model, episodes), episodes)
     counts = (require_count("n_starts", n_starts), folds)
     return _fit(
@@ -95,31 +98,24 @@ def fit_model(
 def _by_subject(trials: Trials, episodes: Episodes) -> Trials:
     """Each subject's answered trials in one row."""
     subjects, steps = episodes.n_subjects, episodes.states.shape[1]
-    if is_traced((trials.actions, episodes.subject)):
-        most = (
-            len(episodes) - subjects + 1
-            if is_traced(episodes.subject)
-            else np.bincount(episodes.subject).max()
-        )
-        width = steps * max(int(most), 1)
-    else:
-        totals = np.bincount(episodes.subject, np.sum(np.asarray(trials.actions) >= 0, axis=1))
-        # Rounding up lets tables that differ only in their missed trials share a compilation.
+    xp: Any = jnp if is_traced((trials.actions, episodes.subject)) else np
+    taken = xp.asarray(trials.actions) >= 0
+    owner = xp.where(taken, xp.asarray(episodes.subject)[:, None], subjects).ravel()
+    order = xp.argsort(owner, stable=True)
+    edges = xp.searchsorted(owner[order], xp.arange(subjects + 1))
+    if xp is np:
+        # Rounding up lets tables that differ only in a few missed trials share a compilation.
         unit = min(steps, 64) if len(episodes) > subjects else steps
-        width = max(1, math.ceil(totals.max() / unit)) * unit
-    return _gather(trials, episodes.subject, subjects, width)
-
-
-@eqx.filter_jit
-def _gather(trials: Trials, subject: Array, subjects: int, width: int) -> Trials:
-    taken = trials.actions >= 0
-    owner = jnp.where(taken, subject[:, None], subjects).ravel()
-    order = jnp.argsort(owner, stable=True)
-    edges = jnp.searchsorted(owner[order], jnp.arange(subjects + 1))
-    slots = edges[:-1, None] + jnp.arange(width)[None]
-    first = taken & (jnp.cumsum(taken, axis=1) == 1)
-    rows = jax.tree.map(lambda x: x.ravel()[order[slots]], trials._replace(first=first))
-    return rows._replace(actions=jnp.where(slots < edges[1:, None], rows.actions, -1))
+        width = max(1, math.ceil(np.diff(edges).max() / unit)) * unit
+    elif is_traced(episodes.subject):
+        width = steps * max(1, len(episodes) - subjects + 1)
+    else:
+        width = steps * int(np.bincount(episodes.subject).max())
+    slots = edges[:-1, None] + xp.arange(width)[None]
+    picks = order[xp.minimum(slots, owner.size - 1)]
+    trials = trials._replace(first=taken & (xp.cumsum(taken, axis=1) == 1))
+    rows = Trials(*((jnp if is_traced(x) else xp).asarray(x).ravel()[picks] for x in trials))
+    return rows._replace(actions=xp.where(slots < edges[1:, None], rows.actions, -1))
 
 
 class _Loss(eqx.Module):

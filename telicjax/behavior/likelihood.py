@@ -25,13 +25,13 @@ class Trials(NamedTuple):
 
 
 def choice_log_probs(
-    model: AbstractLearner, episodes: Episodes, *, n_actions: int | None = None
+    model: AbstractLearner, episodes: Episodes, *, n_states: int | None = None, n_actions: int | None = None
 ) -> Float[Array, "E T"]:
     """The log-probability of each choice given the trials before it, and 0 outside `episodes.mask`.
 
     Each of the model's parameters is one number, or one for each subject.
     """
-    sizes = task_size(episodes, n_actions)
+    sizes = task_size(episodes, n_states, n_actions)
     valid = require_parameters(model, episodes.n_subjects)
     return _choice_log_probs(model, trials_of(model, episodes), episodes.subject, sizes, jnp.asarray(valid))
 
@@ -60,8 +60,9 @@ def simulate_choices(
         design = Episodes(None, blank, subject=np.arange(subjects))
     require_shape("win_probs", odds, (1, "S", "A"), (len(design), "S", "A"))
     valid = require_parameters(model, design.n_subjects) & require_within("win_probs", odds, 0, 1)
-    message = f"design has a state beyond the {odds.shape[1]} of win_probs"
-    valid &= require(lambda _, s: s < odds.shape[1], design.states, message=message)
+    states = odds.shape[1]
+    message = f"design has a state beyond the {states} of win_probs"
+    valid &= require(lambda _, s: s < states, design.states, message=message)
     actions, rewards = _simulate(model, odds, design.states, design.mask, design.subject, key)
     named = design.labels.action
     return Episodes(
@@ -73,23 +74,25 @@ def simulate_choices(
         block=design.block,
         dropped=design.dropped,
         labels=design.labels._replace(
-            state=design.labels.state or tuple(range(odds.shape[1])),
+            state=design.labels.state or tuple(range(states)),
             action=named if named and len(named) == odds.shape[2] else tuple(range(odds.shape[2])),
         ),
     )
 
 
-def task_size(episodes: Episodes, n_actions: int | None) -> tuple[int, int]:
+def task_size(episodes: Episodes, n_states: int | None, n_actions: int | None) -> tuple[int, int]:
     """The numbers of states and actions."""
-    if episodes.actions is None or episodes.rewards is None:
-        raise ValueError("episodes must have actions and rewards")
-    if n_actions is None:
-        n_actions = episodes.count("action")
-        if n_actions < 2:
-            raise ValueError("episodes hold only one action; say how many there were with n_actions")
-    message = f"episodes hold an action beyond n_actions={require_count('n_actions', n_actions, 2)}"
-    require(lambda _, actions: actions < n_actions, episodes.actions, message=message)
-    return episodes.count("state"), n_actions
+    if not isinstance(episodes, Episodes) or episodes.actions is None or episodes.rewards is None:
+        raise ValueError("episodes must be Episodes with actions and rewards")
+    if n_actions is None and episodes.count("action") < 2:
+        raise ValueError("episodes hold only one action; list all in action_labels, or give n_actions")
+
+    def size(role: str, given: int | None, codes: Any) -> int:
+        count = episodes.count(role) if given is None else require_count(f"n_{role}s", given)
+        require(lambda _, c: c < count, codes, message=f"episodes hold a code beyond n_{role}s={count}")
+        return count
+
+    return size("state", n_states, episodes.states), size("action", n_actions, episodes.actions)
 
 
 def require_parameters(model: AbstractLearner, subjects: int) -> Bool[ArrayLike, ""]:

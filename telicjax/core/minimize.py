@@ -83,7 +83,7 @@ def _minimize(
 def at_minimum(
     loss: Callable[[Array], Array], outcome: Outcome, on_failure: OnFailure
 ) -> tuple[Float[Array, " N"], Float[Array, ""]]:
-    """The point and value that `descend` found, with derivatives in the leaves of `loss`, a callable pytree."""
+    """What `descend` found, with derivatives in the leaves of `loss`, a callable pytree."""
     point, status = outcome.state, outcome.status
     rule = Rule(lambda x, loss: jax.grad(loss)(x), solve_hessian)
     best = implicit(rule, point.x, point.x, loss, status=status, on_failure=on_failure)
@@ -115,11 +115,13 @@ class Point(NamedTuple):
 
 
 class _Search(NamedTuple):
+    """`record` is the value and the residual at the last progress, which was `idle` steps ago."""
+
     point: Point
     curvature: Any
     move: Float[Array, " N"]
     radius: Float[Array, ""]
-    record: Float[Array, ""]
+    record: Float[Array, " 2"]
     idle: Int[Array, ""]
 
 
@@ -170,9 +172,9 @@ def descend(
         shrink = jnp.where(finite, jnp.clip(jnp.nan_to_num(-slope / (2 * (rise - slope))), 0.1, 0.5), 0.2)
 
         residual = jnp.max(jnp.abs(point.gradient))
-        progress = accept & ((rise < -noise) | (residual < 0.9 * search.record))
+        progress = accept & ((point.value < search.record[0] - noise) | (residual < 0.9 * search.record[1]))
         idle = jnp.where(progress, 0, search.idle + 1)
-        record = jnp.where(progress, residual, search.record)
+        record = jnp.where(progress, jnp.stack([point.value, residual]), search.record)
         floor = jnp.where(idle >= _PATIENCE // 5, slack * jnp.maximum(1, jnp.abs(point.value)), 0)
         status = verdict(residual <= tolerance * jnp.maximum(1, floor), stalled=idle >= _PATIENCE)
         status = jnp.where(first & ~finite, Status.INVALID_INPUT, status)
@@ -181,7 +183,8 @@ def descend(
 
     zeros, infinity = jnp.zeros_like(start), jnp.full((), jnp.inf, start.dtype)
     point = Point(start, infinity, zeros, carry)
-    search = _Search(point, kind.identity(start), zeros, jnp.ones((), start.dtype), infinity, jnp.int32(0))
+    record = jnp.stack([infinity, infinity])
+    search = _Search(point, kind.identity(start), zeros, jnp.ones((), start.dtype), record, jnp.int32(0))
     outcome = converge(step, search, max_steps=max_steps, valid=valid)
     return Outcome(outcome.state.point, *outcome[1:])
 

@@ -33,8 +33,8 @@ def as_label(value: Any) -> Label | None:
     number = as_number(text)
     if number is None:
         return text
-    if number % 1:
-        # Subjects 1.1 and 1.10 are two people.
+    if number % 1 or re.match(r"0\d", text):
+        # Subjects 1.1 and 1.10 are two people, and 011 and 11 two stimuli.
         return number if str(number) == text else text
     # Long identifiers keep all their digits.
     return int(number) if abs(number) < 2**53 else int(decimal.Decimal(text.replace("\N{MINUS SIGN}", "-")))

@@ -62,7 +62,7 @@ def require_size(episodes: int, steps: int) -> None:
 def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing, given: Mapping) -> Trials:
     if table.empty:
         raise ValueError("the table has no rows")
-    codes = _missing_codes(missing, columns)
+    codes = missing_codes(missing, columns)
     steps, groups, labels = {}, {}, {}
     for role in (role for role in GROUPS if role in columns):
         groups[role], labels[role] = _groups(table, columns[role], given.get(role))
@@ -94,7 +94,9 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
     return Trials(arrays, labels, lengths - np.bincount(episode[answered], minlength=len(first)))
 
 
-def _missing_codes(missing: Missing, columns: Mapping[str, Any]) -> dict[str, set]:
+def missing_codes(missing: Missing, columns: Mapping[str, Any]) -> dict[str, set]:
+    """The missing codes of each role that can have any."""
+
     def listed(codes: Any) -> set:
         return {as_label(code) for code in (codes if np.ndim(codes) else [codes])} - {None}
 

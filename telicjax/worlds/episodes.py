@@ -79,6 +79,7 @@ class Episodes(eqx.Module):
             if value is not None:
                 require_shape(name, value, shape)
         xp: Any = jnp if is_traced((states, actions, rewards, mask)) else np
+        labels = labels._replace(state=(0,)) if states is None else labels
         mask = xp.ones(shape, bool) if mask is None else xp.asarray(mask, bool)
         states = _codes("states", xp.where(mask, 0 if states is None else xp.asarray(states), np.int8(-1)))
         if actions is not None:
@@ -86,13 +87,17 @@ class Episodes(eqx.Module):
         if rewards is not None:
             rewards = xp.where((states if actions is None else actions) >= 0, xp.asarray(rewards), 0)
             require_finite("rewards", rewards)
-        self.states = jnp.asarray(states)
-        self.actions = None if actions is None else jnp.asarray(actions)
-        self.rewards = None if rewards is None else as_float(rewards)
-        self.subject, subjects = _group("subject", subject, labels.subject, shape[0])
-        self.condition, conditions = _group("condition", condition, labels.condition, shape[0])
-        self.block, blocks = _group("block", block, labels.block, shape[0])
-        self.dropped = jnp.asarray(np.zeros(shape[0], np.int32) if dropped is None else dropped, jnp.int32)
+        # Data known in advance stay so inside jit, where their sizes and checks are still needed.
+        with jax.ensure_compile_time_eval():
+            self.states = jnp.asarray(states)
+            self.actions = None if actions is None else jnp.asarray(actions)
+            self.rewards = None if rewards is None else as_float(rewards)
+            self.subject, subjects = _group("subject", subject, labels.subject, shape[0])
+            self.condition, conditions = _group("condition", condition, labels.condition, shape[0])
+            self.block, blocks = _group("block", block, labels.block, shape[0])
+            self.dropped = jnp.asarray(
+                np.zeros(shape[0], np.int32) if dropped is None else dropped, jnp.int32
+            )
         self.labels = labels._replace(subject=subjects, condition=conditions, block=blocks)
 
     @classmethod
@@ -217,9 +222,11 @@ class Episodes(eqx.Module):
             return len(labels)
         codes = getattr(self, {"state": "states", "action": "actions"}.get(role, role))
         if codes is None:
-            raise ValueError("episodes has no actions; with_actions finds those that an environment implies")
+            raise ValueError("episodes has no actions; implied_actions finds them from an environment")
         if is_traced(codes):
-            raise ValueError(f"traced episodes need labels.{role}, which fixes the number of codes")
+            raise ValueError(
+                f"episodes are traced, so their {role}s cannot be counted; give n_{role}s or labels"
+            )
         return int(np.max(np.asarray(codes), initial=0)) + 1
 
     def select(self, chosen: Any) -> Self:

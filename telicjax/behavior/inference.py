@@ -1,0 +1,272 @@
+"""Inferring the goal behind observed episodes, by maximum likelihood."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from telicjax.behavior.soft_values import Dynamics, dynamics_of, soft_log_probs, solve_values
+from telicjax.behavior.tally import Tally, tally
+from telicjax.core.checks import as_float, require, require_finite, require_shape, require_within
+from telicjax.core.implicit import OnFailure, detach
+from telicjax.core.linear import matmul
+from telicjax.core.logspace import logsumexp, safe_log
+from telicjax.core.minimize import at_minimum, descend
+from telicjax.core.status import AbstractResult, Status, bare
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.worlds.environment import Environment
+from telicjax.worlds.episodes import Episodes
+from telicjax.worlds.layouts import Layouts, Stack, Steps, observe, stack_layouts
+
+
+class InferredGoal(AbstractResult):
+    """The likeliest goal. `residual` is the loss's largest gradient, for features scaled to a unit range.
+
+    Attributes:
+        weights: `w`, the worth of each feature.
+        rewards: `w · f(s)`, shaped like the features without their last axis.
+        policy: `π(a|s) ∝ π₀(a|s) exp(γ E[V(s')])`: `[S, A]`, or `[L, S, A]` for a list of layouts.
+        log_likelihood: `Σ log π(a|s)` over all steps, or without actions `Σ log p(s'|s)`.
+        n_steps: how many steps that sum has.
+        network: the trained feature map, if one was given.
+    """
+
+    weights: Float[Array, " K"]
+    rewards: Float[Array, "*L S"]
+    policy: TabularPolicy
+    log_likelihood: Float[Array, ""]
+    n_steps: Int[Array, ""]
+    network: Any
+
+    @property
+    def log_likelihood_per_step(self) -> Float[Array, ""]:
+        """`log_likelihood / n_steps`."""
+        return self.log_likelihood / self.n_steps
+
+
+def infer_goal(
+    episodes: Episodes,
+    env: Layouts,
+    features: Float[ArrayLike, "*L S K"] | None = None,
+    *,
+    discount: ArrayLike,
+    regularization: ArrayLike = 1e-3,
+    network: Callable[[Array], Array] | None = None,
+    default_policy: TabularPolicy | None = None,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = 5000,
+    on_failure: OnFailure = "nan",
+) -> InferredGoal:
+    """Find the weights `w` under which `goal_policy(features @ w, env)` makes the episodes likeliest.
+
+    The loss is the mean negative log-likelihood per step plus `regularization · ‖w‖²`. Episodes without
+    actions are scored by their moves. The result has implicit derivatives in every floating-point input.
+
+    Args:
+        env: one environment, or layouts that share the goal, of which `episodes.condition` picks one.
+        features: of each state, or of each layout and state. Without them each state has its own weight.
+        network: a smooth equinox module that maps a state's features to those that are weighted. It is
+            trained along with the weights, under the same penalty.
+        default_policy: `π₀`; uniform over the legal actions unless given.
+    """
+    stack = stack_layouts(env)
+    layouts, states, _ = stack.legal.shape
+    require_shape("regularization", regularization, ())
+    valid = require_within("regularization", regularization, 0, 1e30)
+    if features is not None:
+        features = as_float(features)
+        require_shape("features", features, (states, "K"), (layouts, states, "K"))
+        if not features.size:
+            raise ValueError("features must have at least one column")
+        valid &= require_finite("features", features)
+    elif network is not None:
+        raise ValueError("a network needs features to read")
+    setting = _setting(stack, discount, default_policy, (stack.probs if features is None else features).dtype)
+    steps = observe(episodes, stack)
+    valid &= steps.valid & require(lambda _, m: m.any(), episodes.mask, message="episodes holds no step")
+    if tolerance is not None:
+        valid &= require_within("tolerance", tolerance, 0, math.inf)
+    penalty = jnp.asarray(regularization, setting.discount.dtype)
+    options = jax.tree.map(jnp.asarray, _Options(penalty, tolerance, max_steps, valid))
+    # From here on no shape depends on the number of episodes, so other data need no new compilation.
+    counts = tally(steps, stack.probs.shape, by_move=episodes.actions is None)
+    return _infer(setting, counts, features, network, options, isinstance(env, Environment), on_failure)
+
+
+def goal_policy(
+    rewards: Float[ArrayLike, "*L S"],
+    env: Layouts,
+    *,
+    discount: ArrayLike,
+    default_policy: TabularPolicy | None = None,
+) -> TabularPolicy:
+    """The default policy tilted toward rewarded states: `π(a|s) ∝ π₀(a|s) exp(γ E[V(s')])`.
+
+    Here `V(s) = r(s) + log Σ π₀(a|s) exp(γ E[V(s')])`. An outcome that ends the episode earns the reward of
+    the state that it arrives in, and nothing after. The logits are NaN if the values were not found.
+    """
+    stack, rewards = stack_layouts(env), as_float(rewards)
+    require_shape("rewards", rewards, stack.legal.shape[1:2], stack.legal.shape[:2])
+    require_finite("rewards", rewards)
+    setting = _setting(stack, discount, default_policy, rewards.dtype)
+    return _goal_policy(setting, rewards, isinstance(env, Environment))
+
+
+def policy_log_probs(policy: TabularPolicy, episodes: Episodes, env: Layouts) -> Float[Array, "E T"]:
+    """The log-probability of each action, or without actions of each move; 0 outside `episodes.mask`.
+
+    The policy is `[S, A]` or `[L, S, A]`, and is renormalized over the legal actions.
+    """
+    stack = stack_layouts(env)
+    require_shape("policy.logits", policy.logits, stack.legal.shape[1:], stack.legal.shape)
+    return _policy_log_probs(policy, observe(episodes, stack), stack.legal)
+
+
+class _Setting(NamedTuple):
+    stack: Stack
+    discount: Array
+    log_default: Array
+    valid: Array
+
+
+class _Options(NamedTuple):
+    regularization: Array
+    tolerance: Any
+    max_steps: Any
+    valid: Any
+
+
+def _setting(stack: Stack, discount: Any, default: TabularPolicy | None, dtype: Any) -> _Setting:
+    require_shape("discount", discount, ())
+    valid = require(
+        lambda _, d: (d >= 0) & (d < 1), discount, message="discount must be at least 0 and below 1"
+    )
+    logits = np.zeros(stack.legal.shape[1:], dtype) if default is None else default.logits
+    require_shape("default_policy.logits", logits, stack.legal.shape[1:], stack.legal.shape)
+    logits = logits.reshape(-1, *stack.legal.shape[1:])
+    message = "default_policy has a state in which it takes no legal action"
+    valid &= require(lambda _, z, ok: ((z > -np.inf) & ok).any(-1), logits, stack.legal, message=message)
+    discount = jnp.asarray(discount, jnp.result_type(dtype, stack.probs))
+    return _Setting(stack, discount, logits, jnp.asarray(valid & stack.valid))
+
+
+def _tabular(log_probs: Float[Array, "A N"], stack: Stack, single: bool) -> TabularPolicy:
+    return TabularPolicy(log_probs.T.reshape(stack.legal.shape[single:]))
+
+
+def _centred(rewards: Array, stack: Stack, axis: int) -> Array:
+    """Where nothing ends, a constant reward changes no choice, and would only use up digits."""
+    return rewards - jnp.where(stack.done.any(), 0, jax.lax.stop_gradient(rewards.mean(axis, keepdims=True)))
+
+
+@eqx.filter_jit
+def _goal_policy(setting: _Setting, rewards: Array, single: bool) -> TabularPolicy:
+    dynamics = dynamics_of(*setting[:3])
+    rewards = jnp.broadcast_to(_centred(rewards, setting.stack, -1), setting.stack.legal.shape[:2]).ravel()
+    values, status, *_ = solve_values(dynamics, rewards, jnp.zeros_like(dynamics.log_default[0]))
+    status = jnp.where(setting.valid, status, Status.INVALID_INPUT)
+    return _tabular(bare(soft_log_probs(dynamics, rewards, values, status), status), setting.stack, single)
+
+
+@jax.jit
+def _policy_log_probs(policy: TabularPolicy, steps: Steps, legal: Array) -> Array:
+    log_probs = TabularPolicy(jnp.broadcast_to(policy.logits, legal.shape)).log_probs_within(legal)
+    each = logsumexp(log_probs.reshape(-1, legal.shape[-1])[steps.places] + safe_log(steps.chances), -1)
+    return jnp.where(steps.valid, jnp.where(steps.chances.any(-1), each, 0), jnp.nan)
+
+
+class _Loss(eqx.Module):
+    """The loss as a function of flat parameters, for which `values` must be the solved soft values."""
+
+    dynamics: Dynamics
+    features: Float[Array, "*L S K"] | None
+    seen: Tally
+    regularization: Array
+    scale: Array
+    frame: Any
+    values: Float[Array, " N"]
+    status: Array
+
+    def goal(self, x: Array) -> tuple[Array, Any]:
+        arrays, rest = eqx.partition(self.frame, eqx.is_inexact_array)
+        return eqx.combine(ravel_pytree(arrays)[1](x / self.scale), rest)
+
+    def rewards(self, x: Array, features: Array | None) -> Array:
+        weights, network = self.goal(x)
+        if features is None:
+            return weights
+        rows = features.reshape(-1, features.shape[-1])
+        rows = rows if network is None else jax.vmap(network)(rows).reshape(len(rows), -1)
+        return matmul(rows, weights).reshape(features.shape[:-1])
+
+    def spread(self, x: Array) -> Float[Array, " N"]:
+        rewards = self.rewards(x, self.features).ravel()
+        return jnp.tile(rewards, len(self.values) // len(rewards))
+
+    def solved(self, x: Array, start: Array) -> "_Loss":
+        outcome = solve_values(self.dynamics, self.spread(x), start)
+        return eqx.tree_at(lambda loss: (loss.values, loss.status), self, outcome[:2])
+
+    def log_probs(self, x: Array) -> Float[Array, "A N"]:
+        return soft_log_probs(self.dynamics, self.spread(x), self.values, self.status)
+
+    def __call__(self, x: Array) -> Array:
+        return self.regularization * jnp.sum((x / self.scale) ** 2) - self.seen.per_step(self.log_probs(x))
+
+
+@eqx.filter_jit
+def _infer(
+    setting: _Setting,
+    seen: Tally,
+    features: Any,
+    network: Any,
+    options: _Options,
+    single: bool,
+    on_failure: OnFailure,
+) -> InferredGoal:
+    dynamics = dynamics_of(*setting[:3])
+    places, dtype = dynamics.arriving.shape[-1], dynamics.arriving.dtype
+    given = features
+    total, penalty = seen.counts.sum(), options.regularization
+    if features is None:
+        weights, scale = jnp.zeros(setting.stack.legal.shape[1], dtype), jnp.sqrt(1 + penalty)
+    elif network is None:
+        features = _centred(features.astype(dtype), setting.stack, -2)
+        weights = jnp.zeros(features.shape[-1], dtype)
+        scale = jnp.sqrt(jnp.ptp(features.reshape(-1, len(weights)), 0) ** 2 + penalty)
+    else:
+        # Weights of 0 would hide the network from the gradient.
+        size = jax.eval_shape(network, features.reshape(-1, features.shape[-1])[0]).size
+        weights, scale = jnp.full(size, size**-0.5, dtype), jnp.ones((), dtype)
+    start = ravel_pytree(eqx.filter((weights, network), eqx.is_inexact_array))[0]
+    values, scale = jnp.zeros(places, dtype), detach(jnp.where(scale > 0, scale, 1))
+    loss = _Loss(dynamics, features, seen, penalty, scale, (weights, network), values, jnp.int32(0))
+
+    def evaluate(x: Array, values: Array) -> tuple:
+        here = detach(loss).solved(x, values)
+        value, gradient = jax.value_and_grad(here)(x)
+        return bare(value, here.status), gradient, here.values
+
+    valid = setting.valid & options.valid
+    outcome = descend(
+        evaluate, start, values, tolerance=options.tolerance, max_steps=options.max_steps, valid=valid
+    )
+    loss = eqx.tree_at(lambda loss: loss.values, loss, outcome.state.carry)
+    x, _ = at_minimum(loss, outcome, on_failure)
+    x = jnp.where(outcome.status == Status.INVALID_INPUT, jnp.nan, x)
+    log_probs = loss.log_probs(x)
+    return InferredGoal(
+        *outcome[1:],
+        weights=loss.goal(x)[0],
+        rewards=loss.rewards(x, given),
+        policy=_tabular(log_probs, setting.stack, single),
+        log_likelihood=seen.per_step(log_probs) * total,
+        n_steps=total,
+        network=loss.goal(x)[1],
+    )
