@@ -2,7 +2,16 @@
 
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.telic.closed_form import BanditExperiences, WalkExperiences
+from telicjax.telic.controllability import Reachability, Reason, make_controllable, reachable_states
 from telicjax.telic.goals import Goal, MappedExperiences
+from telicjax.telic.policy_search import (
+    BestPolicy,
+    NearestPolicy,
+    best_policy,
+    goal_complexity_curve,
+    granularity_complexity_curve,
+    nearest_policy,
+)
 from telicjax.telic.representation import Representation
 from telicjax.worlds.bandit import Bandit
 from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
@@ -10,11 +19,21 @@ from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
 __all__ = [
     "Bandit",
     "BanditExperiences",
+    "BestPolicy",
     "GaussianPolicy",
     "GaussianWalk",
     "Goal",
     "MappedExperiences",
+    "NearestPolicy",
+    "Reachability",
+    "Reason",
     "Representation",
     "WalkExperiences",
+    "best_policy",
     "gaussian_log_mass",
+    "goal_complexity_curve",
+    "granularity_complexity_curve",
+    "make_controllable",
+    "nearest_policy",
+    "reachable_states",
 ]

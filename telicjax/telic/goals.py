@@ -27,7 +27,7 @@ class Goal(eqx.Module):
     def __init__(self, weights: Float[ArrayLike, "*K"] = 1.0) -> None:
         require_shape("weights", weights, (), ("K",))
         self.weights = jnp.atleast_1d(as_float(weights))
-        require_finite("weights", self.weights)
+        self.valid()
 
     def value(self, experiences: Any) -> Float[Array, "*batch"]:
         """`weights · E[f]`."""
@@ -45,6 +45,10 @@ class Goal(eqx.Module):
     def __call__(self, experiences: Any) -> "MappedExperiences":
         """The same experiences with one feature, the goal's value, which is what its bins bound."""
         return MappedExperiences(experiences, self.weights[None])
+
+    def valid(self) -> Bool[ArrayLike, ""]:
+        """Whether traced weights pass the check that concrete ones passed on construction."""
+        return require_finite("weights", self.weights)
 
     def _gap(self, first: Any, second: Any, epsilon: ArrayLike) -> Array:
         require_within("epsilon", epsilon, 0, math.inf)

@@ -140,7 +140,11 @@ class Representation(eqx.Module):
 
 def require_states(states: Sequence[TelicState]) -> None:
     """Raise unless these are one or more telic states over the same features."""
-    if not len(states) or not all(isinstance(state, TelicState) for state in states):
+    if (
+        not isinstance(states, Sequence)
+        or not states
+        or not all(isinstance(state, TelicState) for state in states)
+    ):
         raise ValueError("states must be a list of one or more TelicState")
     if len({state.lower.shape for state in states}) > 1:
         raise ValueError("states must all bound the same number of features")

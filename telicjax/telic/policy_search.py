@@ -1,0 +1,222 @@
+"""The nearest policy in a telic state, the best policy within a KL budget, and the curves that they trace."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from telicjax.core.checks import as_float, is_traced, require, require_shape, require_within
+from telicjax.core.implicit import OnFailure, detach
+from telicjax.core.status import AbstractResult
+from telicjax.telic.family import Family, as_policy, flatten
+from telicjax.telic.goals import Goal
+from telicjax.telic.kkt import Program, differentiable
+from telicjax.telic.programs import Limits, enter, n_features_of, spend
+from telicjax.telic.state import TelicState
+
+
+class NearestPolicy(AbstractResult):
+    """The policy in a telic state that is nearest to the default, as far as local search can tell.
+
+    `residual` is the complexity that the search still expected to save. An infeasible lane has infinite
+    `complexity`, and NaN `policy`, `moments` and `multipliers`.
+
+    Attributes:
+        policy: `argmin KL(P_θ || P_default)` over `θ` with `P_θ` in the state.
+        complexity: that divergence. It is at least the telic distance, which may also tilt the environment.
+        moments: `E_θ[f]`.
+        multipliers: the derivative of `complexity` in the bound that each feature presses on.
+        shortfall: the least telic distance to the state that any policy tried had. In an infeasible lane,
+            `+inf` proves that no distribution is in the state; less is only where the search ended.
+    """
+
+    policy: PyTree
+    complexity: Float[Array, ""]
+    moments: Float[Array, " K"]
+    multipliers: Float[Array, " K"]
+    shortfall: Float[Array, ""]
+
+
+class BestPolicy(AbstractResult):
+    """The best policy with `KL(P_θ || P_default) <= delta`, as far as local search can tell.
+
+    `residual` is the gain in `value` that the search still expected.
+
+    Attributes:
+        policy: that policy. If several are inside a target state, it is the first one met.
+        value: the goal's value, which was maximized, or the telic distance to the state, which was minimized.
+        complexity: `KL(P_θ || P_default)`.
+        moments: `E_θ[f]`.
+    """
+
+    policy: PyTree
+    value: Float[Array, ""]
+    complexity: Float[Array, ""]
+    moments: Float[Array, " K"]
+
+
+def nearest_policy(
+    experiences_of: Callable[[PyTree], Any],
+    policy: PyTree,
+    state: TelicState,
+    *,
+    per_step: bool = False,
+    initial: PyTree | None = None,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = 1000,
+    on_failure: OnFailure = "nan",
+) -> NearestPolicy:
+    """Project within a policy family: minimize `KL(P_θ || P_policy)` over the policies `θ` in the state.
+
+    The family is every value of the floating-point arrays of `policy`, and `experiences_of(θ)` gives `P_θ`.
+    Derivatives reach `policy`, `state` and whatever `experiences_of` holds or closes over. `per_step` divides
+    divergences by the experiences' `horizon`. The search begins at `initial`, by default `policy`.
+
+    >>> from telicjax import Bandit, BanditExperiences
+    >>> pulls = lambda logits: BanditExperiences(jax.nn.softmax(logits), Bandit([0.8, 0.3]))
+    >>> round(float(nearest_policy(pulls, jnp.zeros(2), TelicState(lower=0.7)).complexity), 4)
+    0.1927
+    """
+    if not isinstance(state, TelicState):
+        raise TypeError(f"state must be a TelicState, not {type(state).__name__}")
+    policy, initial, limits = _arguments(policy, initial, tolerance, max_steps)
+    require_experiences(experiences_of, policy)
+    return _nearest(experiences_of, policy, state, initial, limits, per_step, on_failure)
+
+
+def best_policy(
+    experiences_of: Callable[[PyTree], Any],
+    policy: PyTree,
+    goal: Goal | TelicState,
+    *,
+    delta: ArrayLike,
+    per_step: bool = False,
+    tolerance: ArrayLike | None = None,
+    max_steps: ArrayLike = 1000,
+    on_failure: OnFailure = "nan",
+) -> BestPolicy:
+    """The policy within `delta` nats of `policy` with the highest value of a goal, or nearest to a state.
+
+    The answer stays inside the budget by more than its rounding error. Derivatives reach `delta` too.
+    Other arguments are those of `nearest_policy`.
+    """
+    require_shape("delta", delta, ())
+    policy, _, limits = _arguments(policy, None, tolerance, max_steps)
+    limits = limits._replace(valid=limits.valid & require_within("delta", delta, 0, math.inf))
+    require_experiences(experiences_of, policy)
+    return _best(experiences_of, policy, goal, _array(delta, float), limits, per_step, on_failure)
+
+
+def goal_complexity_curve(
+    experiences_of: Callable[[PyTree], Any],
+    policy: PyTree,
+    goal: Goal | TelicState,
+    deltas: Float[ArrayLike, " D"],
+    **options: Any,
+) -> BestPolicy:
+    """`best_policy` for each budget (Fig. 6); every array of the result has a leading axis for them."""
+    require_shape("deltas", deltas, ("D",))
+    require_within("deltas", as_float(deltas), 0, math.inf)
+    return _over_budgets(experiences_of, as_policy(policy), goal, as_float(deltas), options)
+
+
+def granularity_complexity_curve(
+    experiences_of: Callable[[PyTree], Any],
+    policy: PyTree,
+    state_of: Callable[[Array], TelicState],
+    epsilons: Float[ArrayLike, " E"],
+    **options: Any,
+) -> NearestPolicy:
+    """`nearest_policy` in `state_of(epsilon)` for each sensitivity (Fig. 5), along a leading axis."""
+    require_shape("epsilons", epsilons, ("E",))
+    require_within("epsilons", as_float(epsilons), 0, math.inf)
+    return _over_states(experiences_of, as_policy(policy), jax.vmap(state_of)(as_float(epsilons)), options)
+
+
+def require_experiences(experiences_of: Callable[[PyTree], Any], policy: PyTree) -> None:
+    """Raise unless there is a function to call, and the policy passes its own checks."""
+    if not callable(experiences_of):
+        raise TypeError(f"experiences_of must be a function of a policy, not {type(experiences_of).__name__}")
+    for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(policy)):
+        require(lambda xp, x: ~xp.isnan(x), leaf, message="policy holds NaN")
+
+
+def _array(value: Any, kind: type) -> Any:
+    return jnp.asarray(value).astype(kind) if is_traced(value) else np.asarray(value, jnp.result_type(kind))
+
+
+def _arguments(policy: PyTree, initial: Any, tolerance: Any, max_steps: Any) -> tuple[PyTree, PyTree, Limits]:
+    policy, initial = as_policy(policy), None if initial is None else as_policy(initial)
+    if initial is not None and jax.tree.map(np.shape, initial) != jax.tree.map(np.shape, policy):
+        raise ValueError("initial must have the structure and shapes of policy")
+    valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
+    tolerance = None if tolerance is None else _array(tolerance, float)
+    return policy, initial, Limits(tolerance, _array(max_steps, int), valid)
+
+
+def _valid(limits: Limits, family: Family, goal: Goal | TelicState) -> Limits:
+    return limits._replace(valid=limits.valid & family.valid() & goal.valid())
+
+
+@eqx.filter_jit
+def _nearest(
+    experiences_of: Callable,
+    policy: PyTree,
+    state: TelicState,
+    initial: PyTree,
+    limits: Limits,
+    per_step: bool,
+    on_failure: OnFailure,
+) -> NearestPolicy:
+    family = Family(experiences_of, policy, n_features_of(state), per_step)
+    start = family.origin if initial is None else flatten(initial)[0].astype(family.origin.dtype)
+    fixed = detach((family, state, start))
+    outcome, shortfall = enter(*fixed, _valid(limits, *fixed[:2]))
+    multipliers = outcome.state.multipliers
+    active = (multipliers != 0) | (state.lower == state.upper)
+    bounds = jnp.where(active, jnp.where(multipliers > 0, state.lower, state.upper), 0).astype(start.dtype)
+    found = differentiable(Program(family, None, bounds, active, jnp.asarray(False)), outcome, on_failure)
+    nearest = flatten(policy)[1](found.x)
+    return NearestPolicy(*outcome[1:], nearest, found.value, found.moments, found.multipliers, shortfall)
+
+
+@eqx.filter_jit
+def _best(
+    experiences_of: Callable,
+    policy: PyTree,
+    goal: Goal | TelicState,
+    delta: Array,
+    limits: Limits,
+    per_step: bool,
+    on_failure: OnFailure,
+) -> BestPolicy:
+    family = Family(experiences_of, policy, n_features_of(goal), per_step)
+    delta = delta.astype(family.origin.dtype)
+    fixed = detach((family, goal, delta))
+    outcome = spend(*fixed, _valid(limits, *fixed[:2]))
+    active = (outcome.state.multipliers != 0) & (delta > 0)
+    program = Program(family, goal, jnp.where(active, delta, 0), active, delta == 0)
+    found = differentiable(program, outcome, on_failure)
+    value = found.value if isinstance(goal, TelicState) else -found.value
+    return BestPolicy(*outcome[1:], flatten(policy)[1](found.x), value, found.complexity, found.moments)
+
+
+@eqx.filter_jit
+def _over_budgets(
+    experiences_of: Callable, policy: PyTree, goal: Any, deltas: Array, options: dict
+) -> BestPolicy:
+    return eqx.filter_vmap(lambda delta: best_policy(experiences_of, policy, goal, delta=delta, **options))(
+        deltas
+    )
+
+
+@eqx.filter_jit
+def _over_states(
+    experiences_of: Callable, policy: PyTree, states: TelicState, options: dict
+) -> NearestPolicy:
+    return eqx.filter_vmap(lambda state: nearest_policy(experiences_of, policy, state, **options))(states)

@@ -1,0 +1,153 @@
+"""The two searches over a policy family, without derivatives: spend a budget, and enter a state."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from telicjax.core.checks import require_shape
+from telicjax.core.loop import Outcome
+from telicjax.core.status import Status
+from telicjax.telic.family import Family
+from telicjax.telic.goals import Goal
+from telicjax.telic.projection import project
+from telicjax.telic.sqp import Bounds, Point, Search, minimize_within, precision
+from telicjax.telic.state import TelicState
+
+
+class Limits(NamedTuple):
+    """When a search stops, and whether it starts."""
+
+    tolerance: Float[Array, ""] | None = None
+    max_steps: ArrayLike = 500
+    valid: ArrayLike = True
+
+    def options(self, dtype: Any) -> dict[str, Any]:
+        """As `minimize_within` takes them."""
+        default = 1e-14 if jnp.finfo(dtype).bits == 64 else 1e-8
+        return self._asdict() | {
+            "tolerance": default if self.tolerance is None else self.tolerance.astype(dtype)
+        }
+
+
+def budget_slack(delta: Array) -> Array:
+    """The rounding error of a divergence of this size. Searches aim twice this far inside the budget."""
+    slack = precision(delta.dtype) * (delta + jnp.sqrt(delta)) / 4 + 2 * jnp.finfo(delta.dtype).eps
+    return jnp.where(jnp.isinf(delta), 0, jnp.minimum(slack, delta / 8))
+
+
+def spend(
+    family: Family,
+    goal: Goal | TelicState,
+    delta: Array,
+    limits: Limits,
+    inside: TelicState | None = None,
+) -> Outcome[Search]:
+    """Minimize the score with a complexity of at most `delta` and, if given, staying `inside` a state."""
+    dtype, slack = family.origin.dtype, budget_slack(delta)
+    parts = [lambda x: family.complexity(x)[None]]
+    rows = jnp.stack([-jnp.inf, delta - 2 * slack, slack, delta])[:, None].astype(dtype)
+    if inside is not None:
+        parts, rows = [*parts, family.moments], jnp.concatenate([rows, _rows(inside, dtype)], axis=1)
+
+    def evaluate(x: Array, warm: Array) -> Point:
+        if isinstance(goal, TelicState):
+            return _distance_point(family, goal, x, warm, parts)
+        return _point(x, warm, [lambda x: family.score(x, goal)[None], *parts])
+
+    outcome = minimize_within(
+        evaluate,
+        family.metric,
+        family.origin,
+        Bounds(*rows),
+        carry=jnp.zeros(n_features_of(goal), dtype),
+        reach=jnp.sqrt(2 * delta),
+        nonnegative=isinstance(goal, TelicState),
+        **limits._replace(max_steps=jnp.where(delta > 0, limits.max_steps, 1)).options(dtype),
+    )
+    # With no budget the start is the answer, and the one step only evaluates it.
+    settled = (delta == 0) & (outcome.status <= Status.NO_PROGRESS)
+    return outcome._replace(
+        status=jnp.where(settled, Status.CONVERGED, outcome.status).astype(jnp.int32),
+        residual=jnp.where(settled, 0, outcome.residual),
+    )
+
+
+def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tuple[Outcome[Search], Array]:
+    """Minimize the complexity inside a state. Also gives the least telic distance found on the way in.
+
+    The first phase descends that distance, which has a gradient even where the moments are too small to.
+    """
+    dtype, rows = start.dtype, _rows(state, start.dtype)
+    unbounded = _rows(TelicState(np.full(rows.shape[1], -np.inf)), dtype)
+    parts = [lambda x: family.complexity(x)[None], family.moments]
+
+    def phase(carry: tuple[Array, Array], entering: Array) -> tuple[tuple[Array, Array], Outcome[Search]]:
+        def evaluate(x: Array, warm: Array) -> Point:
+            return jax.lax.cond(
+                entering,
+                lambda: _distance_point(family, state, x, warm, [lambda _: 0 * rows[2]]),
+                lambda: _point(x, warm, parts),
+            )
+
+        outcome = minimize_within(
+            evaluate,
+            family.metric,
+            carry[0],
+            Bounds(*jnp.where(entering, unbounded, rows)),
+            carry=rows[2],
+            reach=jnp.where(entering, jnp.inf, 0),
+            nonnegative=True,
+            **limits._replace(valid=carry[1]).options(dtype),
+        )
+        short = outcome.state.point.values[0] > jnp.maximum(precision(dtype), 100 * outcome.residual)
+        stuck = entering & short & (outcome.status == Status.CONVERGED)
+        outcome = outcome._replace(
+            status=jnp.where(stuck, Status.INFEASIBLE, outcome.status).astype(jnp.int32)
+        )
+        return (outcome.state.point.x, outcome.status < Status.INFEASIBLE), outcome
+
+    # One loop run twice compiles in half the time of two.
+    _, both = jax.lax.scan(phase, (start, jnp.asarray(limits.valid)), jnp.array([True, False]))
+    last = (both.status[0] < Status.INFEASIBLE).astype(jnp.int32)
+    outcome = jax.tree.map(lambda leaf: leaf[last], both)
+    return outcome._replace(steps=both.steps.sum()), both.state.point.values[0, 0]
+
+
+def n_features_of(goal: Goal | TelicState) -> int:
+    """`K`, for a goal or a state."""
+    if not isinstance(goal, Goal | TelicState):
+        raise TypeError(f"goal must be a Goal or a TelicState, not {type(goal).__name__}")
+    values = goal.weights if isinstance(goal, Goal) else goal.lower
+    require_shape("goal", values, ("K",))
+    return len(values)
+
+
+def _rows(state: TelicState, dtype: Any) -> Array:
+    zeros = jnp.zeros_like(state.lower)
+    return jnp.stack([state.lower, state.upper, zeros, zeros + jnp.inf]).astype(dtype)
+
+
+def _point(x: Array, carry: Array, parts: list[Callable[[Array], Array]]) -> Point:
+    # Part by part, since one Jacobian of them all would run every part's reverse pass once for each row.
+    jacobians, values = zip(
+        *(jax.jacrev(lambda x, f=f: (f(x),) * 2, has_aux=True)(x) for f in parts), strict=True
+    )
+    return Point(x, jnp.concatenate(values), jnp.concatenate(jacobians), jnp.int32(Status.CONVERGED), carry)
+
+
+def _distance_point(family: Family, state: TelicState, x: Array, warm: Array, parts: list[Callable]) -> Point:
+    inner = project(family.experiences_at(x), state, initial=warm)
+
+    def dual(x: Array) -> Array:
+        # With the multipliers held, its gradient is the distance's, and nothing else is traced for it.
+        model, _, scale, _ = family.experiences_at(x).standardized()
+        return -model.log_partition(inner.multipliers * scale).astype(x.dtype)[None]
+
+    _, values, jacobian, _, _ = _point(x, warm, [dual, *parts])
+    gradient = jnp.where(jnp.any(inner.multipliers != 0), jacobian[0], 0)
+    values, jacobian = values.at[0].set(inner.distance.astype(x.dtype)), jacobian.at[0].set(gradient)
+    return Point(x, values, jacobian, inner.status, inner.multipliers.astype(x.dtype))
