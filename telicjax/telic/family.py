@@ -10,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from telicjax.core.checks import as_float
+from telicjax.core.checks import as_float, is_traced
 from telicjax.core.linear import matmul
 from telicjax.telic.experiences import AbstractExperiences, precision_of
 from telicjax.telic.goals import Goal, as_experiences
@@ -20,7 +20,7 @@ from telicjax.telic.state import TelicState
 _PROBES = 8
 
 
-def as_policy(policy: PyTree) -> PyTree:
+def as_policy(policy: PyTree, name: str = "policy") -> PyTree:
     """The policy with Python floats as arrays. Those inside a module are its settings, and stay."""
     policy = jax.tree.map(
         lambda leaf: as_float(leaf) if isinstance(leaf, float | np.floating) else leaf,
@@ -28,11 +28,16 @@ def as_policy(policy: PyTree) -> PyTree:
         is_leaf=lambda node: isinstance(node, eqx.Module),
     )
     if not any(eqx.is_inexact_array(leaf) and leaf.size for leaf in jax.tree.leaves(policy)):
-        raise ValueError("policy holds no floating-point array to optimize")
+        raise ValueError(f"{name} holds no floating-point array to optimize")
     # A weakly typed array would compile apart from the same values once they have been through a solver.
     return jax.tree.map(
         lambda leaf: leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf, policy
     )
+
+
+def as_setting(value: Any, kind: type = float) -> Any:
+    """A number as an array of one type, so that `1` and `1.0` share a compilation."""
+    return jnp.asarray(value).astype(kind) if is_traced(value) else np.asarray(value, jnp.result_type(kind))
 
 
 def flatten(policy: PyTree) -> tuple[Float[Array, " N"], Callable[[Array], PyTree]]:

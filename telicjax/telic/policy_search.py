@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import as_float, is_traced, require, require_shape, require_within
+from telicjax.core.checks import as_float, require, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.status import AbstractResult
-from telicjax.telic.family import Family, as_policy, flatten
+from telicjax.telic.family import Family, as_policy, as_setting, flatten
 from telicjax.telic.goals import Goal
 from telicjax.telic.kkt import Program, differentiable
 from telicjax.telic.programs import Limits, enter, n_features_of, spend
@@ -109,7 +109,7 @@ def best_policy(
     policy, _, limits = _arguments(policy, None, tolerance, max_steps)
     limits = limits._replace(valid=limits.valid & require_within("delta", delta, 0, math.inf))
     require_experiences(experiences_of, policy)
-    return _best(experiences_of, policy, goal, _array(delta, float), limits, per_step, on_failure)
+    return _best(experiences_of, policy, goal, as_setting(delta), limits, per_step, on_failure)
 
 
 def goal_complexity_curve(
@@ -122,7 +122,7 @@ def goal_complexity_curve(
     """`best_policy` for each budget (Fig. 6); every array of the result has a leading axis for them."""
     require_shape("deltas", deltas, ("D",))
     require_within("deltas", as_float(deltas), 0, math.inf)
-    return _over_budgets(experiences_of, as_policy(policy), goal, as_float(deltas), options)
+    return _over_budgets(experiences_of, as_policy(policy), goal, as_setting(deltas), options)
 
 
 def granularity_complexity_curve(
@@ -146,17 +146,13 @@ def require_experiences(experiences_of: Callable[[PyTree], Any], policy: PyTree)
         require(lambda xp, x: ~xp.isnan(x), leaf, message="policy holds NaN")
 
 
-def _array(value: Any, kind: type) -> Any:
-    return jnp.asarray(value).astype(kind) if is_traced(value) else np.asarray(value, jnp.result_type(kind))
-
-
 def _arguments(policy: PyTree, initial: Any, tolerance: Any, max_steps: Any) -> tuple[PyTree, PyTree, Limits]:
     policy, initial = as_policy(policy), None if initial is None else as_policy(initial)
     if initial is not None and jax.tree.map(np.shape, initial) != jax.tree.map(np.shape, policy):
         raise ValueError("initial must have the structure and shapes of policy")
     valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
-    tolerance = None if tolerance is None else _array(tolerance, float)
-    return policy, initial, Limits(tolerance, _array(max_steps, int), valid)
+    tolerance = None if tolerance is None else as_setting(tolerance)
+    return policy, initial, Limits(tolerance, as_setting(max_steps, int), valid)
 
 
 def _valid(limits: Limits, family: Family, goal: Goal | TelicState) -> Limits:
