@@ -4,6 +4,20 @@ import numpy as np
 import scipy.sparse
 from scipy.special import rel_entr, softmax
 
+import telicjax as tx
+
+
+def ordered_visits(size=5, window=20, slip=0.0):
+    """Six rooms from the top left corner, and the automaton of visiting the five others in turn."""
+    world = tx.GridWorld.rooms(2, 3, size, slip=slip)
+    rooms = np.array([(0, 1), (0, 2), (1, 2), (1, 1), (1, 0)])
+    first, *later = (world.state_at(*cell) for cell in rooms * (size + 1) + size // 2)
+    goal = tx.reach(first)
+    for place in later:
+        goal = goal.then(tx.reach(place).within(window))
+    env = world.environment.starting_from(0)
+    return env, tx.Automaton(goal, env)
+
 
 def _binary_distance(p, target):
     """`kl(target || p)` and its derivative in `p`."""

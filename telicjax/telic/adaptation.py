@@ -28,6 +28,7 @@ from telicjax.telic.scores import log_probability
 from telicjax.telic.state import TelicState
 
 _ELITE_SHARE = 0.1
+_ROUNDING = 1e-4
 Progress = Callable[[Rollouts], Float[ArrayLike, ""]]
 
 
@@ -181,6 +182,11 @@ def _shift(sampled: SampledExperiences, result: Projection, task: _Task) -> Floa
     scores = _scores(sampled, before, task)
     level = jax.lax.top_k(scores, math.ceil(_ELITE_SHARE * len(scores)))[0][-1]
     elite = jnp.where(jnp.any(scores > level), scores > level, scores >= level)
+    if sampled.groups == 1:
+        # Among the best that tie, the less likely are favored, or early lessons would put an end to exploring.
+        likely = sampled.rollouts.log_probs
+        unusual = elite & (likely < jnp.mean(likely, where=elite) - _ROUNDING * jnp.abs(likely))
+        elite = jnp.where(jnp.any(scores > level) | elite.all() | ~unusual.any(), elite, unusual)
     nearest = jnp.exp(log_normalize(jnp.where(elite, sampled.log_weights, -jnp.inf)))
     seen = result.effective_samples > 0
     after = jnp.where(seen, result.experiences.samples.probs, nearest)

@@ -64,7 +64,7 @@ class Automaton(eqx.Module):
         self.merges = 0 if labels is None else _merges(table, labels, max(self.n_open, 1))
         outcomes, outcome = np.unique(holds, axis=0, return_inverse=True)
         arrays = table, first, outcomes, outcome.reshape(-1).astype(np.int32), remaining, labels
-        arrays = jax.tree.map(jnp.asarray, arrays)
+        arrays = jax.device_put(arrays)
         self.table, self.first, self.outcomes, self.outcome, self.remaining, self.labels = arrays
 
     @property

@@ -1,6 +1,7 @@
 """The probability of each way in which temporal goals can turn out, however small it is."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def log_outcome_probs(
         return logsumexp(jnp.stack([moving, safe_log(at_once[outcome])]))
 
     if links is None:
-        return log_normalize(_each_outcome(carefully, count))
+        return log_normalize(_each_outcome(carefully, count, limits.dtype))
 
     def quickly(outcome: Array) -> Array:
         chain, reads = _chain(jnp.exp(log_policy), env, automaton, links, start, wanted[outcome])
@@ -49,20 +50,22 @@ def log_outcome_probs(
         unit = jax.lax.stop_gradient(jnp.maximum(chance, limits.tiny))
         return safe_log(chance * (1 / unit)) + jnp.log(unit)
 
-    log_probs = _each_outcome(quickly, count)
+    log_probs = _each_outcome(quickly, count, limits.dtype)
     # Above this, all that can have underflowed is lost in rounding anyway.
     doubtful = jnp.any(log_probs < jnp.log(limits.tiny / limits.eps**2))
-    again = jax.checkpoint(lambda: jax.lax.map(carefully, jnp.arange(count)))  # pyright: ignore
+    again = jax.checkpoint(lambda: jax.lax.map(carefully, jnp.arange(count)))  # pyright: ignore[reportPrivateImportUsage]
     return log_normalize(_if_needed(doubtful, again, log_probs))
 
 
-def _each_outcome(log_chance: Callable[[Array], Array], count: int) -> Array:
+def _each_outcome(log_chance: Callable[[Array], Array], count: int, dtype: Any) -> Array:
     """The first outcome, usually that no goal holds, is what the others leave."""
-    others = jax.lax.map(log_chance, jnp.arange(1, count))
-    taken = jnp.exp(others).sum()
-    rare = 1 - taken < _LEAST_COMPLEMENT
-    direct = jax.checkpoint(lambda: log_chance(jnp.int32(0)))  # pyright: ignore
-    return jnp.append(_if_needed(rare, direct, jnp.log1p(-jnp.where(rare, 0, taken))), others)
+
+    def add(left: Array, outcome: Array) -> tuple[Array, Array]:
+        needed = (outcome > 0) | (left < _LEAST_COMPLEMENT)
+        value = _if_needed(needed, lambda: log_chance(outcome), jnp.log(jnp.where(needed, 1, left)))
+        return left - jnp.exp(value), value
+
+    return jax.lax.scan(add, jnp.ones((), dtype), jnp.arange(count), reverse=True)[1]
 
 
 def _chain(
