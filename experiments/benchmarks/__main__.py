@@ -8,11 +8,12 @@ import importlib
 import os
 import pkgutil
 import platform
-import resource
 import subprocess
 import sys
 
 import jax
+
+from experiments.benchmarks.harness import peak_bytes
 
 COLUMNS = [
     "job",
@@ -38,7 +39,6 @@ def duration(seconds):
 def run_job(name):
     module, job = name.split(".")
     for row in jobs_of(module)[job]():
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
         ratio = row.theirs.seconds / row.ours.seconds if row.theirs else None
         cells = [
             row.job,
@@ -49,7 +49,7 @@ def run_job(name):
             duration(row.theirs.seconds) if row.theirs else "",
             "" if ratio is None else f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2g}×",
             row.accuracy,
-            f"{peak:.1f} GB",
+            f"{peak_bytes() / 1e9:.1f} GB",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

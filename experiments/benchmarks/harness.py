@@ -5,7 +5,9 @@ argument, runs in a process of its own and yields `Row`s.
 """
 
 import dataclasses
+import resource
 import statistics
+import sys
 import time
 from typing import Any
 
@@ -55,3 +57,9 @@ def measure_once(function, *args):
     start = time.perf_counter()
     result = jax.block_until_ready(function(*args))
     return Timing(time.perf_counter() - start, 0.0, result)
+
+
+def peak_bytes():
+    """The most memory that this process, or any that it has run, has held so far."""
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return peak * (1 if sys.platform == "darwin" else 1024)

@@ -88,7 +88,8 @@ def _run_alone(advance: Callable, fixed: Any, start: Outcome) -> Outcome:
 
 
 def _pool_width(lanes: int, elements: int) -> int:
-    least, most = _POOL_ELEMENTS["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+    device = jax.config.jax_default_device or jax.default_backend()  # pyright: ignore[reportAttributeAccessIssue]
+    least, most = _POOL_ELEMENTS["cpu" if getattr(device, "platform", device) == "cpu" else "accelerator"]
     # The last slow lanes cost a whole pool each step, so the pool is a small share of the batch.
     return max(1, min(lanes, most // elements, max(lanes // 16, least // elements)))
 

@@ -10,6 +10,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.image import AxesImage
 
 from telicjax.io.maps import Cell
+from telicjax.worlds.grid import MOVES
 
 
 def plot_map(ax: Axes, grid: Int[ArrayLike, "rows columns"]) -> None:
@@ -59,3 +60,24 @@ def plot_cell_labels(
     return plot_cell_values(
         ax, grid, labels, states, cmap=ListedColormap(colours), vmin=-0.5, vmax=count - 0.5
     )
+
+
+def plot_policy(
+    ax: Axes, grid: Int[ArrayLike, "rows columns"], probs: Float[ArrayLike, "S A"], *, goal: int | None = None
+) -> None:
+    """An arrow in each cell for the policy's mean move, and a star on the goal state."""
+    plot_map(ax, grid)
+    cells, probs = np.argwhere(np.asarray(grid) != Cell.WALL), np.asarray(probs)
+    shown = np.arange(len(cells)) != goal
+    down, right = (probs @ MOVES[: probs.shape[1]])[shown].T
+    style = {
+        "angles": "xy",
+        "scale_units": "xy",
+        "scale": 1.2,
+        "units": "xy",
+        "width": 0.1,
+        "pivot": "middle",
+    }
+    ax.quiver(cells[shown, 1], cells[shown, 0], right, down, color="tab:blue", **style)
+    if goal is not None:
+        ax.plot(cells[goal, 1], cells[goal, 0], "*", color="tab:red", markersize=12)

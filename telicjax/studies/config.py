@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import math
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -48,7 +49,7 @@ def load_config(study: str | Path, settings: Mapping[str, Any] | Iterable[str] =
     kinds = _kinds(kind)
     for key, value in own.items():
         if kinds.get(key) == File and isinstance(value, str) and value:
-            own[key] = str(path.parent / Path(value).expanduser())
+            own[key] = str(path.parent / os.path.expanduser(value))  # noqa: PTH111 (Path's version raises on ~nobody)
     values = builtin_studies()[name] | own
     del values["study"], values["description"]
     values |= settings if isinstance(settings, Mapping) else dict(_parse(text, kinds) for text in settings)

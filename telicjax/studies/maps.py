@@ -38,6 +38,8 @@ def navigation_tasks(world: GridWorld, max_goals: int, run: Run) -> TaskFamily:
     goals = _candidates(world)
     if len(goals) < 2:
         raise ValueError("the map needs at least two free cells")
+    if np.all(np.asarray(world.environment.successors)[goals] == goals[:, None, None]):
+        raise ValueError("no two free cells of the map are connected")
     if len(goals) > max_goals:
         run.say(f"sampling {max_goals:,} of the map's {len(goals):,} cells as goals")
         goals = np.sort(np.asarray(jax.random.choice(run.key, goals, (max_goals,), replace=False)))

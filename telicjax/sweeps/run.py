@@ -114,7 +114,7 @@ def sweep(
     if store is not None:
         hosts.on_leader(lambda: store.finish(results))
     if failures and progress and hosts.is_leader():
-        print(f"{failures:,} points of the sweep failed: {causes}", file=sys.stderr)
+        print(f"the sweep failed at {failures:,} of its points: {causes}", file=sys.stderr)
     return results
 
 
@@ -161,6 +161,7 @@ def _progress_bar(total: int, done: int, progress: bool | str) -> Any:
         total=total,
         initial=done,
         unit="point",
+        leave=False,
         delay=1,
         disable=not (progress and hosts.is_leader()),
     )

@@ -56,7 +56,7 @@ def test_results_nested_statuses_and_vector_axes():
 
 def test_nan_counts_as_failure_without_a_status(capsys):
     assert tx.sweep(lambda a, b: jnp.sqrt(a - 2), AXES).attrs["failures"] == 5
-    assert "5 points of the sweep failed" in capsys.readouterr().err
+    assert "failed at 5 of its points" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
