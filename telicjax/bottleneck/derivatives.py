@@ -11,11 +11,8 @@ from jaxtyping import Array, Float, Int, PyTree
 from telicjax.bottleneck.soft import finite_beta
 from telicjax.bottleneck.source import Source, floored
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
+from telicjax.core.krylov import solve_symmetric
 from telicjax.core.logspace import normalize, safe_divide
-from telicjax.core.loop import converge
-from telicjax.core.status import Status, verdict
-
-_MAX_LINEAR_STEPS = 5000
 
 Reading = tuple[Float[Array, "X T"], Float[Array, ""], Float[Array, ""]]
 """An encoder, its relevance and its complexity."""
@@ -49,41 +46,14 @@ def solve_self_consistent(
     inverse = safe_divide(jnp.ones_like(scale), scale)
 
     def apply(x: Array) -> Array:
-        return ravel_pytree(jacobian(unravel(x)))[0]
+        return scale * ravel_pytree(jacobian(unravel(inverse * x)))[0]
 
-    def solver(inward: Array, outward: Array) -> Callable:
-        return lambda matvec, b: (
-            outward * _conjugate_gradients(lambda x: inward * matvec(outward * x), inward * b)
-        )
-
-    return unravel(jax.lax.custom_linear_solve(apply, flat, solver(scale, inverse), solver(inverse, scale)))
+    return unravel(inverse * solve_symmetric(apply, scale * flat))
 
 
 def _fisher_scale(encoder: Array, mass: Array) -> Array:
     counts = mass[..., None] * encoder > floored(jnp.zeros((), encoder.dtype))
     return jnp.where(counts, jnp.sqrt(mass[..., None] / floored(encoder)), 0)
-
-
-def _conjugate_gradients(matvec: Callable[[Array], Array], rhs: Array) -> Array:
-    size = jnp.max(jnp.abs(rhs))
-    rhs = safe_divide(rhs, size)
-    goal = (1e-16 if jnp.finfo(rhs.dtype).bits == 64 else 1e-8) * jnp.sum(rhs**2)
-
-    def step(state: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array, Array]:
-        x, remainder, direction, square = state
-        image = matvec(direction)
-        length = safe_divide(square, jnp.sum(direction * image))
-        remainder = remainder - length * image
-        new_square = jnp.sum(remainder**2)
-        onward = remainder + safe_divide(new_square, square) * direction
-        return (
-            (x + length * direction, remainder, onward, new_square),
-            new_square,
-            verdict(new_square <= goal),
-        )
-
-    outcome = converge(step, (jnp.zeros_like(rhs), rhs, rhs, jnp.sum(rhs**2)), max_steps=_MAX_LINEAR_STEPS)
-    return jnp.where(outcome.status == Status.CONVERGED, size * outcome.state[0], jnp.nan)
 
 
 def _update(encoder: Array, args: tuple[Source, Array]) -> Array:

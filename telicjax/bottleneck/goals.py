@@ -20,7 +20,8 @@ from telicjax.core.logspace import safe_divide
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.worlds.tasks import TaskFamily
+from telicjax.relevance.measures import require_policy
+from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 # Arrays of G × S × A numbers at the search's peak, the policy included.
 _COPIES = 6
@@ -125,6 +126,7 @@ def efficiency_curve(
     `sizes` defaults to 2 to 10, or to as many of those as there are goals. Partitions that are nearly as
     relevant as the best can differ in efficiency, so the search is twice as wide by default.
     """
+    require_tasks(tasks)
     sizes = range(min(2, tasks.n_goals), min(10, tasks.n_goals) + 1) if sizes is None else sizes
     require_shape("sizes", sizes, ("K",))
     valid = _require_problem(policy, tasks, "sizes", sizes)
@@ -134,10 +136,7 @@ def efficiency_curve(
 
 
 def _require_problem(policy: TabularPolicy, tasks: TaskFamily, name: str, sizes: Sequence[int]) -> ArrayLike:
-    if not isinstance(policy, TabularPolicy):
-        raise ValueError(
-            f"policy must be a TabularPolicy, such as solution.policy, not {type(policy).__name__}"
-        )
+    require_policy("policy", policy, tasks)
     goals, (states, actions) = tasks.n_goals, tasks.environment.legal.shape
     require_shape("policy", policy.logits, (goals, states, actions))
     if not len(sizes) or max(require_count(name, size) for size in sizes) > goals:

@@ -34,15 +34,16 @@ def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:
         return source
     witnesses = min(items, max(128, groups))
     draws = jax.random.uniform(key, (groups + witnesses,), source.joint.dtype)
-    sample = source.joint if witnesses == items else source.joint[_draw(source.mass, draws[groups:])]
+    sample = source.joint if witnesses == items else source.joint[draw(source.mass, draws[groups:])]
     labels = _spread(sample.swapaxes(0, 1).reshape(contexts, -1), groups, draws[:groups, None])
     members = jax.nn.one_hot(labels, groups, dtype=source.joint.dtype)
     return Source(einsum("xzy,zg->xgy", source.joint, members), source.synergy)
 
 
-def _draw(weights: Float[Array, " N"], uniforms: Float[Array, " count"]) -> Int[Array, " count"]:
+def draw(weights: Float[Array, " N"], uniforms: Float[Array, " count"]) -> Int[Array, " count"]:
+    """Indices in proportion to the weights, one for each uniform number."""
     ends = jnp.cumsum(weights)
-    return jnp.sum(ends[None, :-1] <= uniforms[:, None] * ends[-1], axis=1)
+    return jnp.sum(ends[None, :-1] <= uniforms[:, None] * ends[-1], axis=1, dtype=jnp.int32)
 
 
 def _spread(table: Float[Array, "N J"], size: ArrayLike, draws: Float[Array, "width C"]) -> Int[Array, " N"]:
@@ -51,7 +52,7 @@ def _spread(table: Float[Array, "N J"], size: ArrayLike, draws: Float[Array, "wi
 
     def add(label: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         labels, nearest = carry
-        centres = points[_draw(mass * nearest**2, draws[label])]
+        centres = points[draw(mass * nearest**2, draws[label])]
         distances = jnp.maximum(1 - matmul(centres, points.T), 0)
         costs = jnp.sum(jnp.minimum(distances, nearest[None]) * mass[None], axis=1)
         # The first centre is not chosen greedily, or every partition would start from the middle.

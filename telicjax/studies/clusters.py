@@ -1,0 +1,139 @@
+"""Goal clusters of every size on one map, and the natural number of them."""
+
+import math
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from telicjax.bottleneck.goals import efficiency_curve
+from telicjax.core.information import bits
+from telicjax.core.status import Status
+from telicjax.io.maps import Cell
+from telicjax.plots.clusters import plot_efficiency
+from telicjax.plots.grids import plot_cell_labels
+from telicjax.relevance.relevant_information import relevant_information
+from telicjax.relevance.solution import RelevantInformation
+from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
+from telicjax.studies.study import Count, Run
+from telicjax.worlds.tasks import TaskFamily
+
+
+class Config(MapConfig, frozen=True, kw_only=True):
+    """See configs/clusters.toml."""
+
+    max_pairs: Count
+    sizes: Annotated[list[Count], msgspec.Meta(min_length=1)]
+    restarts: Count
+
+
+def prepare(config: Config, run: Run) -> tuple[TaskFamily, RelevantInformation, xr.Dataset]:
+    """The tasks, the optimal policy that needs the least goal information, and what drawing needs."""
+    world = load_world(config)
+    tasks = navigation_tasks(world, max(2, config.max_pairs // world.environment.n_states), run)
+    sizes = sorted({size for size in config.sizes if size <= tasks.n_goals})
+    if not sizes:
+        raise ValueError(f"sizes has no number of clusters within the {tasks.n_goals} goals")
+    run.say("finding the policy")
+    solution = relevant_information(tasks, beta=math.inf)
+    return tasks, solution, world_dataset(config, world, tasks).assign_coords(n_clusters=sizes)
+
+
+def find_clusters(
+    config: Config,
+    run: Run,
+    tasks: TaskFamily,
+    solution: RelevantInformation,
+    sizes: list[int],
+    synergy: bool,
+) -> xr.Dataset:
+    """The clusters of each size. A policy that failed fails them all."""
+    run.say(f"finding {'synergy' if synergy else 'goal'} clusters")
+    curve = efficiency_curve(
+        solution.policy, tasks, sizes, key=run.key, synergy=synergy, restarts=config.restarts
+    )
+    fields = {
+        name: ("n_clusters", getattr(curve, name)) for name in ("relevance", "complexity", "efficiency")
+    }
+    return xr.Dataset(
+        {name: (dims, np.asarray(values)) for name, (dims, values) in fields.items()}
+        | {
+            "labels": (("n_clusters", "goal"), np.asarray(curve.labels)),
+            "status": ("n_clusters", np.maximum(np.asarray(curve.status), int(solution.status))),
+            "natural": int(curve.natural),
+        }
+    )
+
+
+def compute(config: Config, run: Run) -> xr.Dataset:
+    """The clusters of each size."""
+    tasks, solution, results = prepare(config, run)
+    found = find_clusters(config, run, tasks, solution, results.n_clusters.values.tolist(), synergy=False)
+    return results.merge(found).assign(goal_information=float(solution.goal_information))
+
+
+def goal_cells(results: xr.Dataset) -> np.ndarray:
+    """Each goal's (row, column)."""
+    return np.argwhere(results.grid.values != Cell.WALL)[results.goal.values]
+
+
+def status_names(status: xr.DataArray) -> list[str]:
+    """Status codes as words, for a table."""
+    return [Status(code).name.lower() for code in status.values.ravel()]
+
+
+def tally(status: xr.DataArray, things: str) -> str:
+    """How many converged, as a sentence."""
+    return f"{int((status == Status.CONVERGED).sum())} of {status.size} {things} converged."
+
+
+def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+    """Each size's scores, and each goal's cluster."""
+    scores = {
+        "relevance_bits": bits(results.relevance),
+        "complexity_bits": bits(results.complexity),
+        "efficiency": results.efficiency,
+        "status": status_names(results.status),
+    }
+    labels = results.labels.to_pandas().T.add_prefix("cluster_of_")
+    labels[["row", "column"]] = goal_cells(results)
+    return {"efficiency": pd.DataFrame(scores, results.n_clusters.to_index()), "labels": labels}
+
+
+def map_panels(results: xr.Dataset, rows: int, columns: int) -> tuple[Figure, np.ndarray]:
+    """A figure with a grid of axes in the map's proportions."""
+    aspect = float(np.clip(results.sizes["row"] / results.sizes["column"], 0.3, 2))
+    figure = Figure(figsize=(3.2 * columns, rows * (3.2 * aspect + 0.35)), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False)
+    for ax in axes.flat:
+        ax.set_axis_off()
+    return figure, axes
+
+
+def figures(results: xr.Dataset) -> dict[str, Figure]:
+    """The efficiency curve, and the clusters on the map."""
+    sizes, natural = results.n_clusters.values, int(results.natural)
+    curve = Figure(figsize=(6, 3.6), layout="constrained")
+    plot_efficiency(curve.subplots(), sizes, results.efficiency.values, natural=natural)
+    maps, axes = map_panels(results, -(-len(sizes) // 3), min(3, len(sizes)))
+    for ax, size, labels in zip(axes.flat, sizes, results.labels.values, strict=False):
+        plot_cell_labels(ax, results.grid.values, labels, results.goal.values)
+        ax.set_title(f"{size} clusters{' (natural)' if size == natural else ''}")
+    return {"efficiency": curve, "clusters": maps}
+
+
+def summary(results: xr.Dataset) -> list[str]:
+    """The natural number of clusters, and what they keep."""
+    best = results.sel(n_clusters=results.natural)
+    return [
+        str(results.world.item()),
+        f"Efficiency peaks at {int(results.natural)} clusters, with {float(best.efficiency):.4f} of the "
+        "bottleneck's capacity in use.",
+        f"They keep {bits(float(best.relevance)):.3f} of the "
+        f"{bits(float(results.goal_information)):.3f} bit of goal information that acting needs, and hold "
+        f"{bits(float(best.complexity)):.2f} bits about the goal.",
+        tally(results.status, "sizes"),
+    ]
