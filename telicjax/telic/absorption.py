@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from telicjax.core.checks import is_traced
+from telicjax.telic.recursions import gather
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.graph import Graph
 
@@ -79,15 +80,17 @@ def _absorption_jvp(merges: int, horizon: int, primals: tuple, tangents: tuple) 
     """The gradient comes from a forward pass of gathers; transposing would scatter, four times more slowly."""
     chain, links, reads = primals
     values, arrivals = _backward(chain, links, reads, horizon)
-    inward = _take(jnp.pad(chain.weights.reshape(-1, reads.shape[1]), ((0, 1), (0, 0))), links.sources)
-    sources, read = links.sources % len(reads), _transposed(reads, merges)
+    # One more row, which nothing leads to, gives `read` a zero to gather.
+    sources = jnp.pad(links.sources, ((0, 0), (0, 1)), constant_values=links.targets.size)
+    inward = gather(jnp.pad(chain.weights.reshape(-1, reads.shape[1]), ((0, 1), (0, 0))), sources)
+    sources, read = sources % len(reads), _transposed(reads, merges)
 
     def step(carry: tuple, arrival: Array) -> tuple[tuple, None]:
         here, _, visits, flows = carry
         moved = _weighted_rows(inward, here, sources)
-        return (read(moved), moved, visits + here, flows + here[None] * _take(arrival, links.targets)), None
+        return (read(moved), moved, visits + here, flows + here[None] * gather(arrival, links.targets)), None
 
-    start = (chain.start, chain.start, jnp.zeros_like(chain.start), jnp.zeros_like(chain.weights))
+    start = (chain.start, inward[0], jnp.zeros_like(chain.start), jnp.zeros_like(chain.weights))
     (_, moved, visits, flows), _ = jax.lax.scan(step, start, arrivals, reverse=True)
     gradient = Chain(flows, visits, read(moved) if horizon else chain.start, values)
     return jnp.sum(chain.start * values), sum(jax.tree.leaves(jax.tree.map(_dot, gradient, tangents[0])))
@@ -99,16 +102,13 @@ def _transposed(reads: Array, merges: int) -> Callable[[Array], Array]:
     own = jnp.arange(size, dtype=flat.dtype)
     first = jnp.full(size + 1, size, flat.dtype).at[flat].min(own)
     (later,) = jnp.nonzero((flat < size) & (first[flat] != own), size=merges, fill_value=size)
-    into = jnp.append(flat, size)[later]
-    reached, first, later = first[:size] < size, first[:size] % size, later % size
+    into = jnp.append(flat, 0)[later]
 
     def read(x: Array) -> Array:
-        total = jnp.where(reached, _take(x.ravel(), first), 0)
-        return (
-            total.at[into]
-            .add(_take(x.ravel(), later), mode="drop", wrap_negative_indices=False)
-            .reshape(x.shape)
+        total = (
+            gather(x.ravel(), first[:size]).at[into].add(gather(x.ravel(), later), mode="promise_in_bounds")
         )
+        return total.reshape(reads.shape)
 
     return read
 
@@ -121,7 +121,7 @@ def _backward(chain: Chain, links: Links, reads: Array, horizon: int) -> tuple[A
         return chain.exits + _weighted_rows(chain.weights, arrival, links.targets)
 
     def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        arrival = _take(carry[0].reshape(-1), reads)
+        arrival = gather(carry[0].reshape(-1), reads)
         return (before(arrival), arrival), arrival
 
     (_, arrival), arrivals = jax.lax.scan(step, (chain.last, chain.last), length=horizon)
@@ -130,12 +130,8 @@ def _backward(chain: Chain, links: Links, reads: Array, horizon: int) -> tuple[A
 
 def _weighted_rows(weights: Array, table: Array, rows: Array) -> Array:
     if len(rows) > _UNROLLED_LINKS:
-        return jnp.sum(weights * _take(table, rows), 0)
-    return functools.reduce(jnp.add, (weights[n] * _take(table, rows[n]) for n in range(len(rows))))
-
-
-def _take(table: Array, index: Array) -> Array:
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.sum(weights * gather(table, rows), 0)
+    return functools.reduce(jnp.add, (weights[n] * gather(table, rows[n]) for n in range(len(rows))))
 
 
 def _dot(first: Array, second: Array) -> Array:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
 from telicjax.core.linear import einsum
 from telicjax.core.logspace import log_normalize, logsumexp, normalize, safe_log
+from telicjax.core.loop import when
 from telicjax.telic.absorption import Chain, Links, absorption
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.paths import Paths, Weights, log_path_sum
@@ -53,8 +54,8 @@ def log_outcome_probs(
     log_probs = _each_outcome(quickly, count, limits.dtype)
     # Above this, all that can have underflowed is lost in rounding anyway.
     doubtful = jnp.any(log_probs < jnp.log(limits.tiny / limits.eps**2))
-    again = jax.checkpoint(lambda: jax.lax.map(carefully, jnp.arange(count)))  # pyright: ignore[reportPrivateImportUsage]
-    return log_normalize(_if_needed(doubtful, again, log_probs))
+    again = eqx.filter_checkpoint(lambda _: jax.lax.map(carefully, jnp.arange(count)))
+    return log_normalize(when(doubtful, again, log_probs))
 
 
 def _each_outcome(log_chance: Callable[[Array], Array], count: int, dtype: Any) -> Array:
@@ -62,7 +63,7 @@ def _each_outcome(log_chance: Callable[[Array], Array], count: int, dtype: Any) 
 
     def add(left: Array, outcome: Array) -> tuple[Array, Array]:
         needed = (outcome > 0) | (left < _LEAST_COMPLEMENT)
-        value = _if_needed(needed, lambda: log_chance(outcome), jnp.log(jnp.where(needed, 1, left)))
+        value = when(needed, lambda _: log_chance(outcome), jnp.log(jnp.where(needed, 1, left)))
         return left - jnp.exp(value), value
 
     return jax.lax.scan(add, jnp.ones((), dtype), jnp.arange(count), reverse=True)[1]
@@ -110,19 +111,3 @@ def _log_chance(
     return log_path_sum(
         Paths(successors, edges, Weights.of(start.T.reshape(-1))), horizon, unfinished=unfinished
     )
-
-
-def _if_needed(needed: Array, compute: Callable[[], Array], otherwise: Array) -> Array:
-    """Unlike `when` this is differentiable, and unlike `lax.cond` it is free under `vmap` if no lane needs it."""
-    computed = jax.lax.cond(_in_any_lane(needed), compute, lambda: jnp.zeros_like(otherwise))
-    return jnp.where(needed, computed, otherwise)
-
-
-@custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    return flag
-
-
-@_in_any_lane.def_vmap
-def _(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any_lane(flags.any()), False

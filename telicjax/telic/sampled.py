@@ -135,7 +135,7 @@ class SampledExperiences(AbstractExperiences):
     def valid(self) -> Bool[ArrayLike, ""]:
         message = "policy or env gave NaN, an observation outside its inputs, or no legal action"
         return require(
-            lambda xp, w: xp.isfinite(w.max()), self.log_weights, message=message
+            lambda xp, w: xp.all(w < xp.inf) & xp.any(w > -xp.inf), self.log_weights, message=message
         ) & require_finite("features", self.features)
 
 
