@@ -98,7 +98,7 @@ def _policy_iteration(tasks: TaskFamily, first: Outcome) -> Outcome:
         probs = jnp.where(improvable[None], _uniform(process.allowed & (lacking == 0), dtype), probs)
         settled = ~jnp.any(improvable) | (_bellman_error(values, previous) <= 4 * jnp.finfo(dtype).eps)
         unbounded = jnp.any(values > endless)
-        error = _bellman_error(_backup(process, values), values)
+        error = jnp.where(jnp.isnan(values).any(), jnp.nan, _bellman_error(_backup(process, values), values))
         return (probs, values), error, verdict(settled & ~unbounded & ~jnp.isnan(error), infeasible=unbounded)
 
     needed = first.status == Status.STEP_LIMIT

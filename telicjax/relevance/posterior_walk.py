@@ -4,12 +4,14 @@ No goal is drawn: actions come from the observer's prediction, which gives the s
 decision's information is then an exact average over the goal and the action.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize, safe_divide, xlogy
 from telicjax.relevance.elimination import take
 from telicjax.relevance.process import Process, sum_actions
@@ -18,6 +20,7 @@ GROUPS = 64
 """Independent groups of episodes, whose spread gives the standard errors."""
 
 _MAX_TURNS = 10**7
+_PIECES = 5
 
 
 class Totals(NamedTuple):
@@ -28,13 +31,22 @@ class Totals(NamedTuple):
     old: Float[Array, "GROUPS S"]
 
 
+class _Tables(NamedTuple):
+    """Rows for each state. Not having stopped is evidence, so they are 0 for the goals that it would end."""
+
+    prior: Float[Array, "S G"]
+    policy: Float[Array, "S*A G"]
+    pieces: list[Float[Array, "S A+1 width"]]
+    inverse_pooled: Float[Array, "S G"]
+    log_pooled_actions: Float[Array, "S A"]
+
+
 class _Walkers(NamedTuple):
     belief: Float[Array, "lanes G"]
     state: Int[Array, " lanes"]
     episode: Int[Array, " lanes"]
-    ended: Bool[Array, " lanes"]
     started: Int[Array, ""]
-    totals: Float[Array, "GROUPS S 3"]
+    totals: Totals
     decisions: Int[Array, ""]
     turn: Int[Array, ""]
 
@@ -48,75 +60,92 @@ def walk(
 ) -> tuple[Totals, Int[Array, ""], Bool[Array, ""]]:
     """The totals over `per_group` episodes a group, the decisions sampled, and whether all episodes ended."""
     actions, states, goals = probs.shape
-    dtype, episodes = probs.dtype, per_group * GROUPS
-    tiny = float(jnp.finfo(dtype).tiny) ** 0.9
+    dtype, episodes, tables = probs.dtype, per_group * GROUPS, _tables(process, probs, visits)
     lanes = min(max((2**16 if jax.default_backend() == "cpu" else 2**24) // goals, GROUPS), 2**14)
-    # Not having stopped is evidence, so every table is 0 for the goals that a state would have ended.
-    probs = jnp.where(process.active[None], probs, 0)
-    entropy = -sum_actions(xlogy(probs, probs))
-    pooled = normalize(visits)
-    inverse_pooled = jnp.where(process.active, 1 / jnp.maximum(pooled, tiny), 0)
-    pooled_actions = jnp.maximum(jnp.sum(pooled[None] * probs, 2).T, tiny)
-    prior, starts = normalize(process.weights), jnp.cumsum(process.weights.sum(1))
-    by_state = jnp.concatenate([probs, entropy[None]]).swapaxes(0, 1)
-    outcomes, successors = jnp.cumsum(process.flow.T, 2), process.successors.T
+    starts, outcomes = jnp.cumsum(process.weights.sum(1)), jnp.cumsum(process.flow.T, 2)
     offset_key, key = jax.random.split(key)
     offsets = jax.random.uniform(offset_key, (GROUPS,), dtype)
 
-    def turn(now: _Walkers) -> _Walkers:
-        episode = jnp.where(now.ended, now.started + jnp.cumsum(now.ended, dtype=jnp.int32) - 1, now.episode)
-        group, live = episode % GROUPS, episode < episodes
+    def first_state(episode: Array) -> Array:
         # Each group's starts are spread evenly over p(s), from an offset of its own.
-        position = (episode // GROUPS + offsets[group]) / per_group * starts[-1]
-        state = jnp.where(
-            now.ended, jnp.minimum(jnp.searchsorted(starts, position, side="right"), states - 1), now.state
-        )
-        belief = jnp.where(now.ended[:, None], take(prior, state), now.belief)
+        position = (episode // GROUPS + offsets[episode % GROUPS]) / per_group * starts[-1]
+        return jnp.minimum(jnp.searchsorted(starts, position, side="right"), states - 1)
 
-        sums = jnp.sum(belief[:, None] * take(by_state, state), 2)
-        going = sums[:, :actions].sum(1)
-        sums = safe_divide(sums, going[:, None])
-        predicted, ratio = sums[:, :actions], belief * take(inverse_pooled, state)
-        divergence = jnp.sum(belief * jnp.log(jnp.where(ratio > 0, ratio, 1)), 1)
-        log_predicted = jnp.log(jnp.maximum(predicted, tiny))
-        new = -jnp.sum(predicted * log_predicted, 1) - sums[:, actions]
-        old = safe_divide(divergence - xlogy(going, going), going)
-        old -= jnp.sum(predicted * (log_predicted - jnp.log(pooled_actions[state])), 1)
-        counted = jnp.where(live, going, 0)[:, None] * jnp.maximum(
-            jnp.stack([jnp.ones_like(new), new, old], 1), 0
+    def turn(now: _Walkers) -> _Walkers:
+        state, live = now.state, now.episode < episodes
+        going, predicted, new, old = _decide(tables, now.belief, state)
+        weight, cell = jnp.where(live, going, 0), now.episode % GROUPS * states + state
+        totals = Totals(
+            *(total.at[cell].add(weight * x) for total, x in zip(now.totals, (1, new, old), strict=True))
         )
 
         draws = jax.random.uniform(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
-        cumulative = jnp.cumsum(predicted, 1)
-        action = jnp.sum(cumulative[:, :-1] <= draws[0, :, None] * cumulative[:, -1:], 1)
+        cumulative = list(itertools.accumulate(predicted))
+        action = sum((below <= draws[0] * cumulative[-1] for below in cumulative[:-1]), jnp.zeros_like(state))
         outcome = jnp.sum(outcomes[state, action] <= draws[1, :, None], 1)
         ended = live & ((draws[2] >= going) | (outcome == outcomes.shape[2]))
-        chance = going * jnp.take_along_axis(predicted, action[:, None], 1)[:, 0]
-        belief *= (
-            take(by_state.reshape(-1, goals), state * (actions + 1) + action)
-            / jnp.maximum(chance, tiny)[:, None]
-        )
-        started = now.started + now.ended.sum(dtype=jnp.int32)
-        totals, decisions = (
-            now.totals.at[group, state].add(counted),
+        scale = safe_divide(jnp.ones_like(going), going * predicted[action, jnp.arange(lanes)])
+        belief = now.belief * take(tables.policy, state * actions + action) * scale[:, None]
+
+        episode = jnp.where(ended, now.started + jnp.cumsum(ended, dtype=jnp.int32) - 1, now.episode)
+        state = jnp.where(ended, first_state(episode), process.successors[outcome, action, state])
+        belief = jnp.where(ended[:, None], take(tables.prior, state), belief)
+        started, decisions = (
+            now.started + ended.sum(dtype=jnp.int32),
             now.decisions + live.sum(dtype=jnp.int32),
         )
-        return _Walkers(
-            belief,
-            successors[state, action, outcome],
-            episode,
-            ended,
-            started,
-            totals,
-            decisions,
-            now.turn + 1,
-        )
+        return _Walkers(belief, state, episode, started, totals, decisions, now.turn + 1)
 
     def unfinished(now: _Walkers) -> Array:
-        return (episodes > 0) & jnp.any(now.episode < episodes)
+        return jnp.any(now.episode < episodes)
 
-    zero, index = jnp.int32(0), jnp.zeros(lanes, jnp.int32)
-    totals = jnp.zeros((GROUPS, states, 3), dtype)
-    start = _Walkers(jnp.zeros((lanes, goals), dtype), index, index, index == 0, zero, totals, zero, zero)
+    zero, episode = jnp.int32(0), jnp.arange(lanes, dtype=jnp.int32)
+    state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * states), dtype))
+    start = _Walkers(tables.prior[state], state, episode, zero + lanes, totals, zero, zero)
     last = jax.lax.while_loop(lambda now: unfinished(now) & (now.turn < _MAX_TURNS), turn, start)
-    return Totals(*jnp.moveaxis(last.totals, 2, 0)), last.decisions, ~unfinished(last)
+    return (
+        Totals(*(total.reshape(GROUPS, states) for total in last.totals)),
+        last.decisions,
+        ~unfinished(last),
+    )
+
+
+def _tables(process: Process, probs: Array, visits: Array) -> _Tables:
+    goals, tiny = probs.shape[2], float(jnp.finfo(probs.dtype).tiny) ** 0.9
+    pieces = min(-(-goals // 32), _PIECES)
+    width = goals if pieces == 1 else -(-goals // (16 * pieces)) * 16
+
+    def pad(table: Array) -> Array:
+        return jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, pieces * width - goals)])
+
+    probs, pooled = jnp.where(process.active[None], probs, 0), normalize(visits)
+    rows = pad(jnp.concatenate([probs, -sum_actions(xlogy(probs, probs))[None]]).swapaxes(0, 1))
+    return _Tables(
+        pad(normalize(process.weights)),
+        rows[:, :-1].reshape(-1, pieces * width),
+        jnp.split(rows, pieces, 2),
+        pad(jnp.where(process.active, 1 / jnp.maximum(pooled, tiny), 0)),
+        jnp.log(jnp.maximum(jnp.sum(pooled[None] * probs, 2).T, tiny)),
+    )
+
+
+def _decide(
+    tables: _Tables, belief: Array, state: Array
+) -> tuple[Array, Float[Array, "A lanes"], Array, Array]:
+    """The chance that the episode is still going, and if so the predicted action and the new and old information."""
+    # Adding the pieces first lets XLA fuse the gathers with the products, and leaves little to reduce.
+    width = tables.pieces[0].shape[2]
+    parts = (
+        belief[:, None, at * width : (at + 1) * width] * take(piece, state)
+        for at, piece in enumerate(tables.pieces)
+    )
+    sums = matmul(sum(parts), jnp.ones(width, belief.dtype)).T
+    going = sum_actions(sums[:-1])
+    sums = safe_divide(sums, going[None])
+    predicted, ratio = sums[:-1], belief * take(tables.inverse_pooled, state)
+    divergence = matmul(belief * jnp.log(jnp.where(ratio > 0, ratio, 1)), jnp.ones_like(belief[0]))
+    entropy = -sum_actions(xlogy(predicted, predicted))
+    # By the chain rule, what the action does not explain of the posterior's divergence from p(g|s).
+    old = safe_divide(divergence - xlogy(going, going), going)
+    old += entropy + sum_actions(predicted * take(tables.log_pooled_actions, state).T)
+    return going, predicted, jnp.maximum(entropy - sums[-1], 0), jnp.maximum(old, 0)
