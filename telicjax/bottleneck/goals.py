@@ -91,7 +91,7 @@ def cluster_goals(
         tasks: gives `p(g, s)`.
         n_clusters: from 1 to the number of goals.
         key: seeds the search.
-        synergy: maximize `I(S;A|C)` instead, which groups goals by their direction rather than by their room.
+        synergy: maximize `I(S;A|C)` instead, the state information that knowing the cluster unlocks.
         beta: infinity gives hard clusters, and a finite value soft ones.
         restarts: random partitions to try.
         tolerance: on the residual of soft clusters, as in `information_bottleneck`.

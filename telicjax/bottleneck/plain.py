@@ -23,7 +23,8 @@ class Bottleneck(AbstractResult):
     The residual is what one more self-consistent update would gain, in nats.
 
     Attributes:
-        encoder: `p(t|x)`, heaviest cluster first. Unused clusters are columns of zeros.
+        encoder: `p(t|x)`, heaviest cluster first. Unused clusters are columns of zeros, or of nearly zeros
+            where one was still fading when the tolerance was met.
         relevance: `I(T;Y)`.
         complexity: `I(X;T)`.
     """

@@ -41,6 +41,7 @@ def accelerate(
     tolerance: ArrayLike,
     max_steps: ArrayLike,
     valid: ArrayLike = True,
+    may_swing: bool = False,
 ) -> Outcome[Array]:
     """Iterate `update` on an array of probabilities until a step gains no more than the tolerance.
 
@@ -57,10 +58,10 @@ def accelerate(
         residual = jnp.abs(jnp.sum(slope * change)) / 2
         new = now.point + now.damping * change
         overshot = jnp.sum(slope * (new - now.previous)) < 0
-        # Overshooting with no momentum means that the update itself oscillates, as synergy's can.
-        swings = (now.streak == 0) & (jnp.sum(slope * now.step) < 0)
+        # Synergy's Lagrangian has a term that the update does not bound, so whole steps can swing for ever.
+        swings = may_swing & (jnp.sum(slope * now.step) < -residual / 2)
         damping = jnp.where(swings, now.damping / 2, jnp.minimum(1, now.damping * 1.05))
-        streak = jnp.where(overshot, 0, now.streak + 1)
+        streak = jnp.where(overshot | swings, 0, now.streak + 1)
         done = residual <= tolerance
         momentum = jnp.where(done, 0, streak / (streak + 2))
         return (
@@ -108,5 +109,6 @@ def relax(
         beta=beta,
         tolerance=tolerance,
         max_steps=max_steps,
+        may_swing=source.synergy,
     )
     return outcome._replace(state=source.encode(outcome.state, beta))

@@ -8,6 +8,9 @@ from matplotlib.ticker import MaxNLocator
 
 from telicjax.core.information import bits
 
+VISIBLE_SHARE = 0.01
+"""A cluster counts as in use if it takes more than this share of some row."""
+
 
 def plot_information_plane(
     ax: Axes,
@@ -26,9 +29,10 @@ def plot_information_plane(
 
 
 def plot_encoder(ax: Axes, encoder: Float[ArrayLike, "X T"]) -> AxesImage:
-    """`p(t|x)` for the clusters in use."""
+    """`p(t|x)` for the clusters in use, ordered by their rows."""
     encoder = np.asarray(encoder)
-    used = encoder[:, encoder.any(0)]
+    used = encoder[:, encoder.max(0) > min(VISIBLE_SHARE, encoder.max() / 2)]
+    used = used[:, np.argsort(np.arange(len(used)) @ used / used.sum(0))]
     image = ax.imshow(used, aspect="auto", cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     ax.set(xlabel="cluster t", ylabel="row x")
     for axis in (ax.xaxis, ax.yaxis):

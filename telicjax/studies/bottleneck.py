@@ -13,7 +13,7 @@ from telicjax.bottleneck.plain import bottleneck_curve
 from telicjax.core.information import bits, entropy, mutual_information
 from telicjax.core.status import Status
 from telicjax.io.joints import Joint, Layout, read_joint
-from telicjax.plots.clusters import plot_encoder, plot_information_plane
+from telicjax.plots.clusters import VISIBLE_SHARE, plot_encoder, plot_information_plane
 from telicjax.studies.clusters import status_names, tally
 from telicjax.studies.study import Count, File, Run, StudyConfig
 
@@ -81,7 +81,7 @@ def _shown(results: xr.Dataset) -> dict[float, xr.Dataset]:
 
 
 def _clusters_in_use(results: xr.Dataset) -> xr.DataArray:
-    return (results.encoder > 0).any("x").sum("cluster")
+    return (results.encoder > VISIBLE_SHARE).any("x").sum("cluster")
 
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:

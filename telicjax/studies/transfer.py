@@ -32,10 +32,10 @@ from telicjax.worlds.centrality import betweenness
 from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.tasks import TaskFamily
 
-_METHODS = ("random", "betweenness", "new information", "old information")
+_RULES = ("random", "betweenness", "new information", "old information")
 _CONDITIONS = (
     "none",
-    *(f"{method} subgoals" for method in _METHODS),
+    *(f"{rule} subgoals" for rule in _RULES),
     "cluster policy",
     "nearest goal's policy",
 )
@@ -113,15 +113,13 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
     def learn(condition: Array, seed: Array) -> dict[str, Array]:
         own = jax.tree.map(lambda leaf: leaf[seed], found)
-        options = jax.tree.map(
-            lambda leaf: leaf[jnp.clip(condition - 1, 0, len(_METHODS) - 1)], own["options"]
-        )
-        offered = options.initiation & (condition >= 1) & (condition <= len(_METHODS))
+        options = jax.tree.map(lambda leaf: leaf[jnp.clip(condition - 1, 0, len(_RULES) - 1)], own["options"])
+        offered = options.initiation & (condition >= 1) & (condition <= len(_RULES))
         arrivals = learn_to_arrive(
             TaskFamily.navigation(world.environment, own["goals"]),
             key=keys[seed, 2],
             options=eqx.tree_at(lambda options: options.initiation, options, offered),
-            start=TabularPolicy(own["starts"][jnp.maximum(condition - len(_METHODS), 0)]),
+            start=TabularPolicy(own["starts"][jnp.maximum(condition - len(_RULES), 0)]),
             **{name: getattr(config, name) for name in names},
         )
         return {"arrivals": arrivals}
@@ -131,8 +129,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     steps = config.steps_between * np.arange(1, config.checkpoints + 1)
     return (
         world_dataset(config, world)
-        .merge(learned.assign_coords(condition=list(_CONDITIONS), step=steps, method=list(_METHODS)))
-        .assign(subgoals=(("seed", "method", "rank"), np.asarray(found["subgoals"])), seen=n_seen)
+        .merge(learned.assign_coords(condition=list(_CONDITIONS), step=steps, rule=list(_RULES)))
+        .assign(subgoals=(("seed", "rule", "rank"), np.asarray(found["subgoals"])), seen=n_seen)
         .assign(status=("seed", np.asarray(found["status"])))
     )
 
@@ -168,10 +166,10 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
     learning.legend(loc="outside right center")
     maps, axes = map_panels(results, 2, 2)
     states = int(np.sum(results.grid.values != Cell.WALL))
-    for ax, method in zip(axes.flat, results.method.values, strict=True):
-        picked = np.bincount(results.subgoals.sel(method=method).values.ravel(), minlength=states)
+    for ax, rule in zip(axes.flat, results.rule.values, strict=True):
+        picked = np.bincount(results.subgoals.sel(rule=rule).values.ravel(), minlength=states)
         plot_cell_values(ax, results.grid.values, picked / results.sizes["seed"], vmin=0, vmax=1)
-        ax.set_title(method)
+        ax.set_title(rule)
     maps.colorbar(axes[0, 0].images[-1], ax=axes, label="share of seeds that pick the cell", shrink=0.8)
     return {"learning": learning, "subgoals": maps}
 
