@@ -14,7 +14,7 @@ def log_softmax(logits):
 
 
 class SparseEvaluator:
-    """`I - P` of all goals as one block-diagonal matrix, ordered once and never pivoted. Arrays are [A, G, S]."""
+    """`I - P` of all goals as one block-diagonal matrix, ordered once and never pivoted."""
 
     def __init__(self, successors):
         states = len(successors)
@@ -99,7 +99,7 @@ def mdptoolbox_values(successors, probs, goals, epsilon):
 
 
 def mdpax_values(successors, probs, epsilon):
-    """Seconds of a warm mdpax solve, of all goals as one problem. It turns on x64: use a process of its own."""
+    """Seconds of a warm mdpax solve of all goals as one problem. It may turn on x64, so run it apart."""
     import jax.numpy as jnp
     from mdpax.core.problem import Problem
     from mdpax.solvers.value_iteration import ValueIteration
@@ -139,7 +139,7 @@ def mdpax_values(successors, probs, epsilon):
 
 
 def numpy_transitions(successors, probs, episodes, seed, groups=64):
-    """New and old information with standard errors: batches of episodes in float32, averaged over the action."""
+    """New and old information with standard errors, from float32 batches, averaged over the action."""
     rng, states = np.random.default_rng(seed), len(successors)
     going = 1 - np.eye(states, dtype=np.float32)
     policy = np.ascontiguousarray(probs.transpose(1, 2, 0), np.float32) * going[:, None]

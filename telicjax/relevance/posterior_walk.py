@@ -132,7 +132,7 @@ def _tables(process: Process, probs: Array, visits: Array) -> _Tables:
 def _decide(
     tables: _Tables, belief: Array, state: Array
 ) -> tuple[Array, Float[Array, "A lanes"], Array, Array]:
-    """The chance that the episode is still going, and if so the predicted action and the new and old information."""
+    """The chance that the episode goes on, and if so the predicted action and new and old information."""
     # Adding the pieces first lets XLA fuse the gathers with the products, and leaves little to reduce.
     width = tables.pieces[0].shape[2]
     parts = (
