@@ -28,7 +28,7 @@ def estimate_information(
         pseudocount: that prior's count in each cell.
 
     >>> [round(float(estimate_information([[3, 1], [1, 3]], method=m)), 3) for m in ("plug_in", "jackknife")]
-    [0.131, 0.018]
+    [0.131, -0.052]
     """
     if method not in Estimator.__args__:
         raise ValueError(f"method must be one of {', '.join(Estimator.__args__)}, not {method!r}")

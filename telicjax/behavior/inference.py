@@ -113,8 +113,8 @@ def goal_policy(
     """
     stack, rewards = stack_layouts(env), as_float(rewards)
     require_shape("rewards", rewards, stack.legal.shape[1:2], stack.legal.shape[:2])
-    require_finite("rewards", rewards)
     setting = _setting(stack, discount, default_policy, rewards.dtype)
+    setting = setting._replace(valid=setting.valid & require_finite("rewards", rewards))
     return _goal_policy(setting, rewards, isinstance(env, Environment))
 
 

@@ -7,12 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
-import jax.scipy.sparse.linalg
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.checks import require, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
+from telicjax.core.krylov import solve_symmetric
 from telicjax.core.linear import matmul, solve_dense
 from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import AbstractResult, Status, verdict
@@ -93,16 +93,7 @@ def at_minimum(
 
 def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *_: Any) -> Array:
     """The `Rule.solve` at a minimum: by conjugate gradients for many unknowns, and NaN if they fail."""
-    if rhs.size <= _DIRECT_SIZE:
-        return solve_dense(hessian, rhs)
-    accuracy = float(jnp.finfo(rhs.dtype).eps) ** 0.7
-
-    def solve(apply: Callable[[Array], Array], rhs: Array) -> Array:
-        x = jax.scipy.sparse.linalg.cg(apply, rhs, tol=accuracy)[0]
-        solved = jnp.linalg.norm(apply(x) - rhs) <= 100 * accuracy * jnp.linalg.norm(rhs)
-        return jnp.where(solved, x, jnp.nan)
-
-    return jax.lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
+    return solve_dense(hessian, rhs) if rhs.size <= _DIRECT_SIZE else solve_symmetric(hessian, rhs)
 
 
 class Point(NamedTuple):
@@ -133,11 +124,13 @@ def descend(
     tolerance: ArrayLike | None = None,
     max_steps: ArrayLike,
     valid: ArrayLike = True,
+    error: float = 0.0,
 ) -> Outcome[Point]:
     """The loop of `minimize`, with no derivatives, given `value, gradient, carry = evaluate(x, carry)`.
 
     The carry of the best point so far is passed on, which lets an inner solver start warm. Each step is one
     evaluation, whether it searches a line or begins a new one, so lanes of a batch never wait for each other.
+    `error` is how far off a value may be beyond rounding, as when an inner solver stops early.
     """
     slack = 100 if tolerance is None else 0
     if tolerance is None:
@@ -150,7 +143,7 @@ def descend(
         new = Point(old.x + move, value.astype(start.dtype), gradient, carry)
         first, finite = old.value == jnp.inf, jnp.isfinite(new.value) & jnp.isfinite(new.gradient).all()
         slope, rise = jnp.sum(old.gradient * move), new.value - old.value
-        noise = 16 * jnp.finfo(start.dtype).eps * jnp.maximum(1, jnp.abs(new.value))
+        noise = error + 16 * jnp.finfo(start.dtype).eps * jnp.maximum(1, jnp.abs(new.value))
         # Near a minimum the decrease is lost in rounding, but the slope still shows it (Hager and Zhang).
         level = (rise <= noise) & (jnp.sum(new.gradient * move) <= -0.8 * slope)
         accept = finite & ((rise <= 1e-4 * slope) | level)

@@ -1,7 +1,9 @@
 """Columns of labels as codes from 0, with every doubtful label named rather than guessed at."""
 
 import decimal
+import difflib
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 Label = int | float | str
 
 _SENTINELS = frozenset({99, 999, 9999, 99999})
+# A word this many times rarer than one that it resembles is taken for a slip.
+_TYPO_RARITY = 50
 _NO_ANSWER = re.compile(
     r"none|null|nil|miss(ed|ing)?|time[ _-]?out|too[ _-]?(slow|late)|no[ _-]?(resp(onse)?|answer|choice)"
     r"|[-–—.?]+|\[\]|#.*[!?]|[+-]?inf(inity)?",
@@ -72,12 +76,17 @@ def suspect(labels: Sequence[Label], counts: Int[np.ndarray, " labels"]) -> tupl
     values = np.array([as_number(str(label)) for label in labels], float)
     spellings: dict[str, int] = {}
     for i, label in enumerate(labels):
-        twin = spellings.setdefault(str(label if np.isnan(values[i]) else values[i]).casefold(), i)
+        if _NO_ANSWER.fullmatch(str(label)):
+            return i, "may mark a missed trial"
+        plain = unicodedata.normalize("NFKC", str(label)).casefold().strip(" .,;'*_")
+        twin = spellings.setdefault(plain if np.isnan(values[i]) else str(values[i]), i)
         if twin != i:
             rare, common = sorted((i, twin), key=lambda j: counts[j])
             return rare, f"may be another spelling of {labels[common]!r}"
-        if _NO_ANSWER.fullmatch(str(label)):
-            return i, "may mark a missed trial"
+    usual = [str(labels[i]) for i in np.argsort(-counts)[:20] if counts[i] >= _TYPO_RARITY * counts.min()]
+    rarest = str(labels[np.argmin(counts)])
+    if rarest.isalpha() and (near := difflib.get_close_matches(rarest, usual, 1, 0.7)):
+        return int(np.argmin(counts)), f"may be another spelling of {near[0]!r}"
     if numeric.any() and not numeric.all():
         odd = ~numeric if counts[numeric].sum() >= counts[~numeric].sum() else numeric
         return int(np.argmax(odd)), f"is {'a number among text' if numeric[odd][0] else 'text among numbers'}"

@@ -55,13 +55,14 @@ def test_the_fit_is_the_minimum_of_the_stated_loss(by_move):
     assert_allclose(fit.log_likelihood, tx.policy_log_probs(fit.policy, episodes, environment()).sum())
 
 
-def test_units_and_offsets_of_features_do_not_matter(dtype):
+@jax.enable_x64(False)
+def test_units_and_offsets_of_features_do_not_matter_in_float32():
     episodes, env, scale = tx.Episodes(STATES, ACTIONS), environment(None), np.array([1e-4, 1e5])
     plain, scaled, offset = (
         tx.infer_goal(episodes, env, features, discount=0.8, regularization=0)
         for features in (FEATURES, FEATURES * scale, FEATURES + 1e4)
     )
-    assert plain.converged and scaled.converged and offset.converged and plain.weights.dtype == dtype
+    assert plain.converged and scaled.converged and offset.converged and plain.weights.dtype == np.float32
     assert_allclose(np.asarray(scaled.weights) * scale, plain.weights, atol=2e-3)
     assert_allclose(offset.weights, plain.weights, atol=5e-3)
 

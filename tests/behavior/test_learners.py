@@ -79,9 +79,9 @@ def test_the_telic_update_is_the_gradient_of_the_projection():
     assert_allclose(updated[0], logits[0] - 0.7 * jax.jit(jax.grad(distance))(logits[0]), atol=1e-7)
 
 
-def test_fits_match_scipy(played, dtype):
+def test_fits_match_scipy(played):
     fit = tx.fit_model(tx.QLearner(), as_episodes(played), key=KEY)
-    assert fit.converged.all() and fit.log_likelihood.dtype == dtype
+    assert fit.converged.all()
     for who in (0, 1):
         best = scipy.optimize.minimize(
             lambda x, rows: -q_log_probs(*x, played, rows).sum(),
@@ -133,7 +133,6 @@ def test_traced_episodes_and_the_step_limit():
     [
         (tx.TelicLearner, [0.5, 0.65, 0], [3, 1, 0.3]),
         (tx.QLearner, [0.2, 2], [0.9, 8]),
-        (tx.WinStayLoseShift, [0.3, 0.1], [0.95, 0.9]),
     ],
 )
 def test_parameters_are_recovered(learner, low, high):

@@ -126,6 +126,15 @@ def test_an_unusable_file_is_explained(file, content, message):
         read(file(content))
 
 
+@pytest.mark.parametrize("slip", ["left.", "ｌｅｆｔ", "lfet"])
+def test_a_slip_of_the_pen_is_not_another_action(slip):
+    table = pd.DataFrame(
+        {"subject": 1, "trial": range(121), "choice": ["left", "right"] * 60 + [slip], "reward": 0}
+    )
+    with pytest.raises(ValueError, match=r"row 120.* may be another spelling of 'left'"):
+        read(table)
+
+
 def test_a_rare_reward_that_equals_the_missing_code_is_not_guessed_at():
     table = pd.DataFrame({"subject": 1, "trial": range(50), "choice": [1, 2] * 25, "reward": [-1] + [1] * 49})
     with pytest.raises(ValueError, match="row 0, column 'reward': -1 may be a reward"):

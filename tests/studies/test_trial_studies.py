@@ -1,0 +1,62 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from telicjax.studies import complexity, fit, infer_goal
+from telicjax.studies.runner import run_study
+
+
+@pytest.fixture(autouse=True)
+def single_precision():
+    with jax.enable_x64(False):
+        yield
+
+
+def test_fit_reads_a_users_table_and_counts_missed_trials(tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for person, stay in enumerate(np.linspace(0.2, 0.9, 8)):
+        sides = np.cumsum(random.random(300) > stay) % 2
+        rows += [(f"$p{person}", "LR"[side], random.integers(2)) for side in sides]
+    rows[5] = ("$p0", "-1", -1)
+    pd.DataFrame(rows, columns=["who", "side", "won"]).to_csv(tmp_path / "mine.csv", sep=";", index=False)
+    settings = [f"data={tmp_path / 'mine.csv'}", "subject=who", "action=side", "reward=won", "starts=1"]
+    with pytest.raises(ValueError, match="line 7, column 'side': -1"):
+        run_study("fit", settings, out=tmp_path / "out", quiet=True)
+    settings += ["missing=-1", "models=win-stay-lose-shift"]
+    results = run_study("fit", settings, out=tmp_path / "out", quiet=True)
+    assert "2,399 trials used and 1 dropped" in fit.summary(results)[0]
+    assert results["correlation"].min() >= 0.9
+    table = pd.read_csv(tmp_path / "out/tables/parameters.csv")
+    np.testing.assert_allclose(table["win_stay"], np.linspace(0.2, 0.9, 8), atol=0.12)
+    np.testing.assert_allclose(table["lose_shift"], 1 - np.linspace(0.2, 0.9, 8), atol=0.12)
+
+
+def test_complexity_labels_its_simulation_and_shows_learning(tmp_path):
+    results = run_study(
+        "complexity", {"simulated": [4, 3, 60], "estimator": "plug_in"}, out=tmp_path, quiet=True
+    )
+    lines = complexity.summary(results)
+    assert "SIMULATED" in lines[0] and lines[-1].startswith("0 frontiers and 0 telic")
+    distance = results["distance"].mean(("subject", "condition")).values
+    assert distance[-10:].mean() < distance[:10].mean() / 2
+    assert results["gap"].min() > -2e-3
+
+
+def test_infer_goal_reads_rows_and_columns_in_two_layouts(tmp_path):
+    (tmp_path / "mazes.txt").write_text("...\n.#.\n...\n\n...\n...\n...\n")
+    paths = {
+        "a": [(1, 1), (1, 2), (1, 3), (2, 3), (3, 3), (3, 2)],
+        "b": [(2, 1), (2, 2), (-1, -1), (3, 2), (3, 3)],
+    }
+    rows = [(who, 1, maze, *cell) for who in "xy" for maze, path in paths.items() for cell in path]
+    pd.DataFrame(rows, columns=["subject", "episode", "maze", "y", "x"]).to_csv(tmp_path / "paths.csv")
+    settings = {"data": tmp_path / "paths.csv", "map": tmp_path / "mazes.txt", "row": "y", "column": "x"}
+    settings |= {"condition": "maze", "missing": [-1], "until": [9]}
+    with pytest.raises(ValueError, match=r"paths.csv: line 4, column 'x': 3 is not among|line 6, column 'y'"):
+        run_study("infer-goal", settings, out=tmp_path / "out", quiet=True)
+    results = run_study("infer-goal", settings | {"origin": 1}, out=tmp_path / "out", quiet=True)
+    lines = infer_goal.summary(results)
+    assert "12 moves used and 2 dropped" in lines[0]
+    assert "cell 9 (row 3, column 3)" in lines[1] and results["status"] == "converged"
+    assert results["held_out"].sum() > results["random_walk"].sum()
