@@ -179,13 +179,13 @@ class Explorer:
 
     def _solve(self, steps: list[tuple]) -> list[Attempt]:
         """Each step is a parent, the bounds to aim at and perhaps bounds to stay in."""
-        lanes, attempts = _LANES if len(self.bounds) > 1 else 1, []
-        for first in range(0, len(steps), lanes):
-            batch = steps[first : first + lanes]
+        attempts = []
+        for first in range(0, len(steps), _LANES):
+            batch = steps[first : first + _LANES]
             rows = [(parent.x, *rest) for parent, *rest in batch]
-            columns = zip(*rows, *[rows[0]] * (lanes - len(rows)), strict=True)
+            columns = zip(*rows, *[rows[0]] * (_LANES - len(rows)), strict=True)
             arrays = [np.array(column, self.root.x.dtype) for column in columns]
-            found = jax.device_get(_steps(*self.problem, np.arange(lanes) < len(batch), *arrays))
+            found = jax.device_get(_steps(*self.problem, np.arange(_LANES) < len(batch), *arrays))
             for (parent, *_), x, moments, values, before, status in zip(batch, *found, strict=False):
                 divergence = math.nan if status >= Status.INFEASIBLE else max(float(values[1]), 0)
                 node = Node(x, moments, parent, divergence)
@@ -218,6 +218,6 @@ def _steps(
         x, values = outcome.state.point[:2]
         return x, family.moments(x), values, outcome.state.initial, outcome.status
 
-    if len(lanes[0]) == 1:
-        return jax.tree.map(lambda leaf: leaf[None], step(*(lane[0] for lane in lanes)))
-    return jax.vmap(step)(*lanes)
+    # A CPU gains nothing from running lanes side by side, and compiles them faster one after another.
+    width = None if jax.default_backend() == "cpu" else _LANES
+    return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=width)

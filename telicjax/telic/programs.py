@@ -82,6 +82,8 @@ def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tu
     The first phase descends that distance, which has a gradient even where the moments are too small to.
     """
     dtype, rows = start.dtype, _rows(state, start.dtype)
+    # Going back toward the origin, a step must not land where the moments have lost their gradient.
+    rows = rows.at[3].set(0.3 * Bounds(*rows).violation(family.moments(family.origin)))
     unbounded = _rows(TelicState(np.full(rows.shape[1], -np.inf)), dtype)
     parts = [lambda x: family.complexity(x)[None], family.moments]
 

@@ -41,7 +41,7 @@ class Bounds(NamedTuple):
 
     Attributes:
         slack: the violation allowed at the end, or 0 for the value's rounding error.
-        leeway: the violation allowed on the way.
+        leeway: the violation allowed on the way. Finite ones are all widened to the loosest, in the metric.
     """
 
     lower: Float[Array, " K"]
@@ -67,6 +67,7 @@ class Search(NamedTuple):
     stiffness: Array  # the Lagrangian's curvature as a multiple of the metric
     moves: Array
     changes: Array  # of the Jacobian, so that past steps can be read with the latest multipliers
+    leeway: Array
     recent: Array
     initial: Array
     gap: Array
@@ -130,7 +131,8 @@ def minimize_within(
         noise += 16 * eps * (penalties.sum() * (reach > 0) + nonnegative)
         # Judging against the last few points lets full steps follow a curved bound.
         allowed = jnp.max(jax.vmap(merit, (0, None))(search.recent, penalties)) + 1e-2 * slope + noise
-        excess = jnp.max(bounds.violation(new.values[1:]) / bounds.leeway)
+        room = jnp.maximum(search.leeway, bounds.violation(old.values[1:]))
+        excess = jnp.max(safe_divide(bounds.violation(new.values[1:]), room))
         # A leap to 0 may have gone far past its edge, to where saturated parameters have no gradient left.
         leapt = nonnegative & (reach > 0) & (new.values[0] == 0) & (old.values[0] > 1e-3 * search.initial)
         accept = first | (usable & (after <= allowed) & (excess <= 1) & ~leapt)
@@ -151,7 +153,12 @@ def minimize_within(
             jnp.max(jnp.abs(rise)) > 1, jnp.minimum(radius, jnp.maximum(_RADIUS, stride / 4)), radius
         )
         ahead = ahead._replace(metric=metric, drift=drift, stiffness=stiffness, radius=radius)
-        norm = _norm(new.jacobian[0] / jnp.sqrt(metric))
+        norm, spread = jnp.split(jax.vmap(_norm)(new.jacobian / jnp.sqrt(metric)[None]), [1])
+        loosest = jnp.max(safe_divide(jnp.nan_to_num(bounds.leeway, posinf=0), spread))
+        ahead = ahead._replace(
+            leeway=jnp.where(first, jnp.maximum(bounds.leeway, loosest * spread), ahead.leeway)
+        )
+        norm = norm[0]
         guess = jnp.maximum(norm / reach, safe_divide(norm, 2 * new.values[0]) * norm * nonnegative)
         held = jnp.where(jnp.isfinite(bounds.leeway), norm / reach, 0)
         ahead = _choose(first & (reach > 0), ahead._replace(stiffness=guess, penalties=held), ahead)
@@ -196,6 +203,7 @@ def minimize_within(
         stiffness=one,
         moves=jnp.zeros((_MEMORY, *start.shape), start.dtype),
         changes=jnp.zeros((_MEMORY, *jacobian.shape), start.dtype),
+        leeway=bounds.leeway,
         recent=jnp.zeros((_WATCHED, len(values)), start.dtype),
         initial=0 * one,
         gap=jnp.inf * one,

@@ -45,8 +45,8 @@ def test_the_distance_to_a_region_forty_deviations_out(dtype):
         return tx.telic_distance(experiences, tx.TelicState(lower=0.5))
 
     value, gradient = jax.jit(jax.value_and_grad(distance))(0.0)
-    assert value == pytest.approx(-np.log(2) - special.log_ndtr(-40) / 2, rel=1e-5)
-    assert gradient == pytest.approx(-np.exp(stats.norm.logpdf(40) - special.log_ndtr(-40)), rel=1e-3)
+    assert float(value) == pytest.approx(-np.log(2) - special.log_ndtr(-40) / 2, rel=1e-5)
+    assert float(gradient) == pytest.approx(-np.exp(stats.norm.logpdf(40) - special.log_ndtr(-40)), rel=1e-3)
 
 
 @pytest.mark.parametrize("regions", [[[-1, 2], [1, 3], [-np.inf, 0]], [[0, 1], [1, 2], [0, 1]]])

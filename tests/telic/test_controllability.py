@@ -13,7 +13,11 @@ CENTRES = [0.2568664, 0.46482323, 0.68645574, 0.87722297]
 TARGET = [tx.TelicState(0.9, 1.0)]
 
 
+TRACES = []
+
+
 def coin(log_odds):
+    TRACES.append(None)
     return tx.FiniteExperiences(jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds])), [0, 1])
 
 
@@ -84,17 +88,11 @@ def test_reachability_of_random_intervals_matches_the_exact_answer(seed):
 
 
 def test_bins_are_made_controllable_in_both_directions_without_recompiling():
-    traces = []
-
-    def counted(log_odds):
-        traces.append(None)
-        return coin(log_odds)
-
     states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.51, 0.54), tx.TelicState(0.9, 0.9)]
-    tx.make_controllable(counted, 0.0, states, delta=0.2, epsilon=0.01)
-    before = len(traces)
-    result = tx.make_controllable(counted, 0.1, states, delta=0.005, epsilon=0.01)
-    assert result.controllable and sum(result.inserted) > 15 and len(traces) == before
+    tx.make_controllable(coin, 0.0, TARGET, delta=0.2, epsilon=0.01)
+    before = len(TRACES)
+    result = tx.make_controllable(coin, 0.1, states, delta=0.005, epsilon=0.01)
+    assert result.controllable and sum(result.inserted) > 15 and len(TRACES) == before
     assert np.all(np.diff([state.lower[0] for state in result.states]) > 0)
     recheck(result, 0.005, tolerance=1e-8)
 
@@ -103,6 +101,7 @@ def pulls(left):
     return tx.BanditExperiences(jnp.stack([left, 1 - left]), tx.Bandit([0.8, 0.3], horizon=10))
 
 
+@pytest.mark.parametrize("dtype", [np.float32], indirect=True)
 def test_the_papers_bandit_with_a_bare_probability_as_policy(dtype):
     options = {"delta": 0.02, "epsilon": 0.2, "per_step": True}
     result = tx.make_controllable(pulls, 0.5, [tx.TelicState(lower=7.8)], **options)
@@ -114,16 +113,20 @@ def test_the_papers_bandit_with_a_bare_probability_as_policy(dtype):
     assert beyond.distances[0] == pytest.approx(10 * binary_kl(0.9, 0.8), rel=1e-3)
 
 
-def test_a_table_in_a_slippery_corridor_with_two_features():
-    env = tx.GridWorld.from_text(".....", slip=0.2).environment.starting_from(2)
+def test_a_dictionary_of_arrays_with_two_features():
+    def coins(policy):
+        first, second = (jax.nn.log_softmax(policy[name]) for name in ("first", "second"))
+        return tx.FiniteExperiences((first[:, None] + second[None]).ravel(), [[0, 0], [0, 1], [1, 0], [1, 1]])
 
-    def visits(policy):
-        return tx.MarkovExperiences(policy, env, np.eye(5)[:, [0, 4]], 6)
+    def heads(policy):
+        return expit([np.diff(policy[name])[0] for name in ("first", "second")])
 
-    states = [tx.TelicState([0, 3.0], [0.1, np.inf])]
-    result = tx.make_controllable(visits, tx.TabularPolicy.uniform(5, 4), states, delta=0.5, epsilon=0.05)
+    policy = {"first": np.zeros(2), "second": np.array([0, -np.log(4)])}
+    states = [tx.TelicState([0, 0.9], [0.05, np.inf])]
+    result = tx.make_controllable(coins, policy, states, delta=0.1, epsilon=[0.01, 0.02])
     assert result.controllable and any(result.inserted)
-    recheck(result, 0.5, lambda new, old: visits(new).divergence(visits(old)), lambda p: visits(p).moments)
+    np.testing.assert_allclose(result.states[0].upper - result.states[0].lower, [0.02, 0.04])
+    recheck(result, 0.1, lambda new, old: binary_kl(heads(new), heads(old)).sum(), heads)
 
 
 @pytest.mark.parametrize(

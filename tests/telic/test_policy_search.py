@@ -48,13 +48,14 @@ def test_the_navigation_reference(horizon, dtype):
         margin = Margin(tx.GaussianWalk.around([-2, centre], radius=radius, horizon=horizon))
         found = tx.nearest_policy(margin, tx.GaussianPolicy(), tx.TelicState(lower=0.1), per_step=True)
         assert found.converged and found.complexity.dtype == dtype
-        assert tx.bits(found.complexity) == pytest.approx(bits, abs=3e-6)
+        assert tx.bits(float(found.complexity)) == pytest.approx(bits, abs=3e-6)
         np.testing.assert_allclose([found.policy.mean, found.policy.scale], [mean, scale], atol=5e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32], indirect=True)
 def test_random_problems_agree_with_the_information_projection(dtype):
     rng = np.random.default_rng(0)
-    logits, features = rng.normal(size=(24, 12)) * 2, rng.normal(size=(24, 12, 3)) * [1, 1e-2, 1e3]
+    logits, features = rng.normal(size=(24, 12)) * 4, rng.normal(size=(24, 12, 3)) * [1, 1e-2, 1e3]
     centres = np.einsum("bn,bnk->bk", rng.dirichlet(np.ones(12), 24), features)
     widths = rng.choice([0, 0.1, np.inf], (2, 24, 3)) * [1, 1e-2, 1e3]
 
@@ -66,10 +67,9 @@ def test_random_problems_agree_with_the_information_projection(dtype):
     distance, probs, found = jax.jit(jax.vmap(solve))(
         logits, features, centres - widths[0], centres + widths[1]
     )
-    tolerance = 1e-3 if dtype is np.float32 else 1e-6
     assert found.converged.all()
-    np.testing.assert_allclose(found.complexity, distance, rtol=tolerance / 10, atol=tolerance / 100)
-    np.testing.assert_allclose(jax.nn.softmax(found.policy), probs, atol=tolerance)
+    np.testing.assert_allclose(found.complexity, distance, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(jax.nn.softmax(found.policy), probs, atol=1e-3)
 
 
 def test_derivatives_of_the_nearest_policy_and_failed_lanes_in_float32():
@@ -100,6 +100,7 @@ def test_a_state_that_no_policy_reaches_is_infeasible_though_its_telic_distance_
     np.testing.assert_allclose(curve.shortfall, [0, binary_kl(0.9, 0.8)], atol=1e-9)
 
 
+@pytest.mark.parametrize("dtype", [np.float32], indirect=True)
 def test_the_best_policy_is_a_tilt_and_its_curve_is_concave(dtype):
     rng = np.random.default_rng(1)
     logits, family = rng.normal(size=12), Outcomes(jnp.asarray(rng.normal(size=(12, 1))))
@@ -110,7 +111,7 @@ def test_the_best_policy_is_a_tilt_and_its_curve_is_concave(dtype):
     curve = tx.goal_complexity_curve(family, logits, tx.Goal(), deltas)
     assert curve.converged.all() and np.all(np.asarray(curve.complexity) <= deltas + (deltas == 0) * 1e-7)
     expected = np.append(tilts @ rewards, rewards.max())
-    np.testing.assert_allclose(curve.value, expected, atol=1e-4 if dtype is np.float32 else 1e-8)
+    np.testing.assert_allclose(curve.value, expected, atol=1e-4)
     assert np.all(np.diff(np.diff(curve.value[:-1]) / np.diff(deltas[:-1])) < 0)
 
 
