@@ -65,18 +65,18 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         kept = [*range(count), -1]
         moments[i, :, : count + 2] = expit([split.chains[-1], [default, *placed.log_odds.values[i, kept]]])
         sizes[i, :, 1 : count + 2] = [split.divergences[-1], placed.divergences.values[i, kept]]
-    dims = ("delta", "method", "step")
+    dims = ("delta", "placement", "step")
     variables = {"probability": (dims, moments), "divergence": (dims, sizes), "epsilon": config.epsilon}
     variables |= {
         "count": ("delta", counts),
         "status": ("delta", placed.status.values),
         "target": config.target,
     }
-    return xr.Dataset(variables, {"delta": deltas, "method": list(_METHODS), "step": np.arange(slots + 2)})
+    return xr.Dataset(variables, {"delta": deltas, "placement": list(_METHODS), "step": np.arange(slots + 2)})
 
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
-    largest = results.divergence.max("step").to_dataset("method")
+    largest = results.divergence.max("step").to_dataset("placement")
     chains = results[["probability", "divergence"]].to_dataframe().dropna(subset=["probability"])
     return {
         "largest-step": largest.assign(results[["count", "status"]].data_vars).to_dataframe(),

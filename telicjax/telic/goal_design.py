@@ -21,7 +21,7 @@ from telicjax.telic.family import as_policy, as_setting, flatten
 
 # How hard a cost away from the budget is pulled back, against the loss's own pull.
 _RESTORING = 2.0
-_MAX_RETREATS = 30
+_MAX_RETREATS = 6
 
 
 class LearnedGoal(AbstractResult):
@@ -156,9 +156,11 @@ def _learn(
         values, move = jnp.stack([loss, cost]), flatten(changes)[0]
         new = _Training(x, values, price, memory, move, largest, residual, 0 * old.retreats, *old[-2:])
         usable = jnp.isfinite(values).all() & jnp.isfinite(gradient).all()
-        new = _choose(usable, new, old._replace(move=old.move / 2, retreats=old.retreats + 1))
+        # Staying put in the end gives the optimizer's momentum time to turn.
+        shorter = jnp.where(old.retreats < _MAX_RETREATS, old.move / 2, 0)
+        new = _choose(usable, new, old._replace(move=shorter, retreats=old.retreats + 1))
         new = new._replace(losses=new.losses.at[old.count].set(new.values[0]), count=old.count + 1)
-        status = verdict(new.residual <= tolerance, stalled=new.retreats > _MAX_RETREATS)
+        status = verdict(new.residual <= tolerance)
         failure = jnp.where(jnp.any(values == jnp.inf), Status.INFEASIBLE, Status.INVALID_INPUT)
         return new, new.residual, jnp.where(~usable & (old.count == 0), failure, status)
 

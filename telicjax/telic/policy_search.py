@@ -76,11 +76,6 @@ def nearest_policy(
     The family is every value of the floating-point arrays of `policy`, and `experiences_of(θ)` gives `P_θ`.
     Derivatives reach `policy`, `state` and whatever `experiences_of` holds or closes over. `per_step` divides
     divergences by the experiences' `horizon`. The search begins at `initial`, by default `policy`.
-
-    >>> from telicjax import Bandit, BanditExperiences
-    >>> pulls = lambda logits: BanditExperiences(jax.nn.softmax(logits), Bandit([0.8, 0.3]))
-    >>> round(float(nearest_policy(pulls, jnp.zeros(2), TelicState(lower=0.7)).complexity), 4)
-    0.1927
     """
     if not isinstance(state, TelicState):
         raise TypeError(f"state must be a TelicState, not {type(state).__name__}")

@@ -76,7 +76,7 @@ def test_waypoints_come_within_half_a_percent_of_the_exact_optimum(run):
     results = run("waypoints", deltas=[0.1, 0.3])
     assert results["count"].values.tolist() == [4, 2] and (results.status == 0).all()
     exact = [brentq(overshoot, 0.01, 1, (count,)) for count in (4, 2)]
-    np.testing.assert_allclose(results.divergence.sel(method="waypoints").max("step"), exact, rtol=5e-3)
+    np.testing.assert_allclose(results.divergence.sel(placement="waypoints").max("step"), exact, rtol=5e-3)
     chains = results.probability.values
     np.testing.assert_allclose(
         binary_kl(chains[..., 1:], chains[..., :-1]), results.divergence[..., 1:], atol=1e-5

@@ -8,7 +8,6 @@ from jax.flatten_util import ravel_pytree
 
 import telicjax as tx
 
-DIE = tx.FiniteExperiences(np.log(np.full(6, 1 / 6)), np.arange(1, 7))
 ADAM = optax.adam(optax.cosine_decay_schedule(2.0, 2000, 1e-4))
 
 
@@ -35,7 +34,8 @@ def test_gradients_in_weights_bounds_regions_and_a_feature_map_match_finite_diff
 
 
 def demand_and_cost(state):
-    return -state.lower[0], tx.telic_distance(DIE, state)
+    die = tx.FiniteExperiences(np.log(np.full(6, 1 / 6)), np.arange(1, 7))
+    return -state.lower[0], tx.telic_distance(die, state)
 
 
 def test_the_highest_affordable_mean_and_its_derivative_in_the_budget(dtype):
