@@ -19,7 +19,7 @@ lint: $(VENV)/installed-$(EXTRAS),lint
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
 benchmark: $(VENV)/installed-$(EXTRAS),benchmark
-	$(BIN)/python -m pip install --quiet --no-deps mdpax
+	$(BIN)/python -m pip install --quiet --no-deps mdpax  # its requirements would pull in CUDA
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
 $(VENV)/installed-%: pyproject.toml

@@ -167,5 +167,9 @@ def test_offset_repeated_and_constant_features_change_nothing(dtype, size):
     wins = bandit(0.5)
     repeated = np.c_[np.tile([[1e4], [1e4 + 1]], size - 1), [0.1, 0.1]]
     bounds = [2e5 + 14] * (size - 1) + [2]
-    result = tx.project(tx.MarkovExperiences(wins.policy, wins.env, repeated, 20), tx.TelicState(bounds, bounds))
-    assert result.converged and result.distance == pytest.approx(0.94347815, 1e-6 if dtype is np.float64 else 1e-3)
+    result = tx.project(
+        tx.MarkovExperiences(wins.policy, wins.env, repeated, 20), tx.TelicState(bounds, bounds)
+    )
+    assert result.converged and result.distance == pytest.approx(
+        0.94347815, 1e-6 if dtype is np.float64 else 1e-3
+    )
