@@ -2,7 +2,8 @@
 
 import numpy as np
 import scipy.sparse
-from scipy.special import rel_entr, softmax
+from scipy.optimize import brentq
+from scipy.special import logsumexp, rel_entr, softmax
 
 import telicjax as tx
 
@@ -65,3 +66,49 @@ class SparseProduct:
         total = np.zeros_like(table)
         np.add.at(total, self.kept % len(table), policy * (gains - (policy * gains).sum(1, keepdims=True)))
         return distance, slope * total.reshape(np.shape(logits))
+
+
+def numpy_rollouts(logits, env, horizon, size, rng):
+    """All episodes advance together, by inverse distribution functions on flat tables. None ends early."""
+    actions, slots = env.probs.shape[1:]
+    successors, outcomes = np.ravel(env.successors), np.cumsum(env.probs, -1).reshape(-1, slots).T[:-1].copy()
+    choices = np.cumsum(softmax(np.asarray(logits), axis=1), 1).T[:-1].copy()
+    states, pairs = np.empty((horizon + 1, size), np.intp), np.empty((horizon, size), np.intp)
+    states[0] = np.searchsorted(np.cumsum(env.initial)[:-1], rng.random(size), side="right")
+    for t in range(horizon):
+        uniform = rng.random((1 + (slots > 1), size), np.float32)
+        pairs[t] = states[t] * actions + (choices.take(states[t], 1) <= uniform[0]).sum(0, np.int8)
+        slot = (outcomes.take(pairs[t], 1) <= uniform[1]).sum(0, np.int8) if slots > 1 else 0
+        states[t + 1] = successors[pairs[t] * slots + slot]
+    return states, pairs
+
+
+def _tilt(values, target):
+    """The distance of equally weighted samples from a mean, and how much weight each gains."""
+    multiplier = brentq(lambda m: softmax(m * values) @ values - target, -50, 50, xtol=1e-7)
+    distance = multiplier * target - logsumexp(multiplier * values) + np.log(len(values))
+    return distance, softmax(multiplier * values) - 1 / len(values)
+
+
+def numpy_sampled_distance(logits, env, feature, horizon, target, size, rng, gradient=False):
+    states, pairs = numpy_rollouts(logits, env, horizon, size, rng)
+    distance, shift = _tilt(feature[states[1:]].sum(0), target)
+    if not gradient:
+        return distance
+    counts = np.bincount(pairs.ravel(), np.tile(shift, horizon), logits.size).reshape(logits.shape)
+    return distance, softmax(np.asarray(logits), axis=1) * counts.sum(1, keepdims=True) - counts
+
+
+def numpy_walk_distance(policy, horizon, target, size, rng):
+    """The last position of a walk whose steps a Gaussian `MLPPolicy` draws."""
+    *hidden, last = [(np.asarray(layer.weights[0]), np.asarray(layer.bias)) for layer in policy.layers]
+    position = np.zeros((size, 1), np.float32)
+    for _ in range(horizon):
+        value = position
+        for weights, bias in hidden:
+            value = np.tanh((value * weights if len(weights) == 1 else value @ weights) + bias)
+        output = value @ last[0] + last[1]
+        position = (
+            position + output[:, :1] + np.exp(output[:, 1:]) * rng.standard_normal((size, 1), np.float32)
+        )
+    return _tilt(position[:, 0].astype(float), target)[0]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import require_count, require_shape
-from telicjax.policies.distributions import Categorical, Normal
+from telicjax.policies.distributions import AbstractCategorical, Categorical, Normal, TableRow, thresholds
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
@@ -25,7 +25,7 @@ class AbstractPolicy(eqx.Module):
 
     @abc.abstractmethod
     def __call__(self, observation: PyTree, memory: PyTree = None) -> Any:
-        """The distribution of the next action: a `Categorical`, a `Normal`, or a module with their methods."""
+        """The distribution of the next action: a `Categorical`, a `Normal`, or any with their methods."""
 
     def start(self, observation: PyTree) -> PyTree:
         """The memory once the first observation is seen."""
@@ -37,7 +37,7 @@ class AbstractPolicy(eqx.Module):
 
 
 class AbstractConditionedPolicy(AbstractPolicy):
-    """Sorts the history into one of `n_contexts` classes, which an inner policy sees beside the observation."""
+    """Sorts the history into `n_contexts` classes; an inner policy sees `(class, observation)`."""
 
     policy: eqx.AbstractVar[Any]
     n_contexts: eqx.AbstractVar[int]
@@ -70,7 +70,7 @@ class AbstractConditionedPolicy(AbstractPolicy):
 
 
 def as_policy(policy: Any) -> AbstractPolicy:
-    """Accept also a `TabularPolicy`, a `GaussianPolicy`, and any function or module from an observation to logits."""
+    """Accept also a table, a `GaussianPolicy`, and any function from an observation to logits."""
     if isinstance(policy, AbstractPolicy):
         return policy
     if isinstance(policy, TabularPolicy):
@@ -96,8 +96,8 @@ def tabulate(policy: Any, *shape: int) -> TabularPolicy:
     indices = jnp.indices([require_count("shape", size) for size in shape], jnp.int32).reshape(len(shape), -1)
     if _has_memory(policy, len(shape)):
         raise ValueError("policy has a memory, so it is not a table; use SampledExperiences")
-    choices = jax.vmap(policy)(indices[0] if len(shape) == 1 else tuple(indices))
-    return TabularPolicy(_log_probs(choices).reshape(*shape, -1))
+    rows = jax.vmap(lambda seen: _log_probs(policy(seen)))(indices[0] if len(shape) == 1 else tuple(indices))
+    return TabularPolicy(rows.reshape(*shape, -1))
 
 
 def acting_in(policy: Any, env: Any, decisions: int, contexts: tuple[int, ...] = ()) -> AbstractPolicy:
@@ -125,24 +125,28 @@ def _has_memory(policy: AbstractPolicy, parts: int) -> bool:
 
 
 def _log_probs(choice: Any) -> Array:
-    if not isinstance(choice, Categorical):
+    if not isinstance(choice, AbstractCategorical):
         raise ValueError("policy must choose among numbered actions in a finite environment")
     return choice.log_probs
 
 
 class _Table(AbstractPolicy):
     log_probs: Float[Array, "*C S A"]
+    edges: Float[Array, "*C S A"]
 
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> Categorical:
-        index = jax.tree.leaves(observation)
-        if len(index) != self.log_probs.ndim - 1 or any(i.ndim or i.dtype.kind not in "iu" for i in index):
-            raise ValueError(
-                f"policy is a table of shape {self.log_probs.shape}, which the observation must index"
-            )
-        rows = self.log_probs.at[tuple(index)].get(
-            mode="fill", fill_value=jnp.nan, wrap_negative_indices=False
+    def __init__(self, log_probs: Float[Array, "*C S A"]) -> None:
+        self.log_probs, self.edges = log_probs, thresholds(jnp.exp(jax.lax.stop_gradient(log_probs)))
+
+    def __call__(self, observation: PyTree, memory: PyTree = None) -> TableRow:
+        index, (*shape, size) = list(map(jnp.asarray, jax.tree.leaves(observation))), self.log_probs.shape
+        if len(index) != len(shape) or any(i.ndim or i.dtype.kind not in "iu" for i in index):
+            raise ValueError(f"policy is a table of shape {[*shape, size]}, which the observation must index")
+        row, inside = jnp.int32(0), True
+        for i, length in zip(index, shape, strict=True):
+            row, inside = row * length + i.astype(jnp.int32), inside & (i >= 0) & (i < length)
+        return TableRow(
+            self.log_probs.reshape(-1, size), self.edges.reshape(-1, size), jnp.where(inside, row, -1)
         )
-        return Categorical(rows)
 
 
 class _Constant(AbstractPolicy):

@@ -1,15 +1,13 @@
-"""Distributions over one action, which is what a policy returns.
+"""Distributions over one action, which is what a policy returns."""
 
-`sample` also takes the batch that `vmap` returns, with one key, which saves making a key for each decision.
-"""
-
+import abc
 import itertools
 import math
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.core.information import relative_entropy
 from telicjax.core.logspace import log_normalize
@@ -18,33 +16,71 @@ from telicjax.core.logspace import log_normalize
 _UNROLLED_CHOICES = 16
 
 
-class Categorical(eqx.Module):
-    """A choice among `A` actions, given normalized log-probabilities; `from_logits` normalizes."""
+class AbstractCategorical(eqx.Module):
+    """A choice among `A` actions, drawn from one uniform number where Gumbel noise would need `A`."""
 
-    log_probs: Float[Array, "*batch A"]
+    log_probs: eqx.AbstractVar[Float[Array, " A"]]
 
-    @classmethod
-    def from_logits(cls, logits: Float[Array, "*batch A"]) -> "Categorical":
-        """The softmax of the logits."""
-        return cls(log_normalize(logits))
+    @abc.abstractmethod
+    def quantile(self, uniform: Float[Array, ""]) -> Int[Array, ""]:
+        """The action that a number in [0, 1) stands for; never one of probability 0."""
+
+    @abc.abstractmethod
+    def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
+        """The log-probability of the action."""
 
     @property
-    def probs(self) -> Float[Array, "*batch A"]:
+    def probs(self) -> Float[Array, " A"]:
         """The probability of each action."""
         return jnp.exp(self.log_probs)
 
-    def sample(self, key: PRNGKeyArray) -> Int[Array, "*batch"]:
-        """One action per decision."""
-        return choose(key, self.probs)
+    def sample(self, key: PRNGKeyArray) -> Int[Array, ""]:
+        """Draw an action."""
+        return self.quantile(jax.random.uniform(key, dtype=self.log_probs.dtype))
 
-    def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
-        """The log-probability of the action."""
-        taken = jax.nn.one_hot(action, self.log_probs.shape[-1], dtype=bool)
-        return jnp.where(taken, self.log_probs, 0).sum(-1)
-
-    def divergence(self, other: "Categorical") -> Float[Array, ""]:
+    def divergence(self, other: "AbstractCategorical") -> Float[Array, ""]:
         """`KL(self || other)`."""
         return relative_entropy(self.log_probs, other.log_probs)
+
+
+class Categorical(AbstractCategorical):
+    """A choice among `A` actions, given normalized log-probabilities; `from_logits` normalizes."""
+
+    log_probs: Float[Array, " A"]
+
+    @classmethod
+    def from_logits(cls, logits: Float[Array, " A"]) -> "Categorical":
+        """The softmax of the logits."""
+        return cls(log_normalize(logits))
+
+    def quantile(self, uniform: Float[Array, ""]) -> Int[Array, ""]:
+        if len(self.log_probs) > _UNROLLED_CHOICES:
+            return pick(thresholds(self.probs), 0, uniform)
+        *edges, total = itertools.accumulate(self.probs)
+        return sum((edge <= uniform * total for edge in edges), jnp.int32(0))
+
+    def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
+        if len(self.log_probs) > _UNROLLED_CHOICES:
+            return self.log_probs[action]
+        return sum((jnp.where(action == a, value, 0) for a, value in enumerate(self.log_probs)), start=0.0)  # pyright: ignore[reportReturnType]
+
+
+class TableRow(AbstractCategorical):
+    """A row of a table, of which only the entries needed are read. A row of -1 is NaN."""
+
+    table: Float[Array, "R A"]
+    edges: Float[Array, "R A"]
+    row: Int[Array, ""]
+
+    @property
+    def log_probs(self) -> Float[Array, " A"]:
+        return jnp.where(self.row < 0, jnp.nan, self.table[self.row])
+
+    def quantile(self, uniform: Float[Array, ""]) -> Int[Array, ""]:
+        return pick(self.edges, self.row, uniform)
+
+    def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
+        return jnp.where(self.row < 0, jnp.nan, entry(self.table, self.row * self.table.shape[-1] + action))
 
 
 class Normal(eqx.Module):
@@ -59,7 +95,7 @@ class Normal(eqx.Module):
         return jnp.exp(self.log_scale)
 
     def sample(self, key: PRNGKeyArray) -> Float[Array, "*D"]:
-        """One action per decision."""
+        """Draw an action."""
         return self.mean + self.scale * jax.random.normal(key, self.mean.shape, self.mean.dtype)
 
     def log_prob(self, action: Float[Array, "*D"]) -> Float[Array, ""]:
@@ -73,13 +109,24 @@ class Normal(eqx.Module):
         return jnp.sum(jnp.expm1(log_ratio) - log_ratio + ((self.mean - other.mean) / other.scale) ** 2) / 2
 
 
-def choose(key: PRNGKeyArray, weights: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:
-    """An index in proportion to the weights, from one uniform number, where Gumbel noise would need `A`."""
-    *batch, size = weights.shape
-    uniform = jax.random.uniform(key, batch, weights.dtype)
-    if size <= _UNROLLED_CHOICES:
-        *edges, total = itertools.accumulate(weights[..., a] for a in range(size))
-        return sum((edge <= uniform * total for edge in edges), jnp.zeros(batch, jnp.int32))
-    # A parallel running sum is not monotone, so weights of 0 are ruled out explicitly.
-    edges = jnp.where(weights > 0, jnp.cumsum(weights, -1), 0)
-    return jnp.argmax(edges > (uniform * edges.max(-1))[..., None], -1).astype(jnp.int32)
+def thresholds(weights: Float[Array, "*R A"]) -> Float[Array, "*R A"]:
+    """Running totals, scaled to end at exactly 1."""
+    # A parallel running sum is not monotone, so weights of 0 are given no width explicitly.
+    edges = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights, -1), 0), weights.ndim - 1)
+    return jnp.where(edges == edges[..., -1:], 1, edges / edges[..., -1:])
+
+
+def pick(edges: Float[Array, "*R A"], row: Int[ArrayLike, ""], uniform: Float[Array, ""]) -> Int[Array, ""]:
+    """How many of a row's `thresholds` the number has passed, by a binary search without branches."""
+    size, found = edges.shape[-1], jnp.zeros_like(uniform, jnp.int32)
+    for bit in reversed(range((size - 1).bit_length())):
+        further = found + (1 << bit)
+        found = jnp.where(
+            entry(edges, row * size + jnp.minimum(further, size) - 1) <= uniform, further, found
+        )
+    return found
+
+
+def entry(table: Array, index: Int[ArrayLike, "..."]) -> Array:
+    """The table at a flat index, which is several times faster than one index per axis."""
+    return table.reshape(-1).at[index].get(mode="clip", wrap_negative_indices=False)

@@ -22,8 +22,8 @@ class MLPPolicy(AbstractPolicy):
 
     With `gaussian=True` it gives the mean and scale of a continuous action with `n_actions` components.
     `inputs` is the observation's size, where an integer observation stands for a one-hot vector of that size;
-    for an observation in several parts, such as `(context, state)`, give one size per part. `encode` is a fixed
-    function applied to the observation first, such as from a state to its coordinates.
+    for an observation in several parts, such as `(context, state)`, give one size per part. `encode` is a
+    fixed function applied to the observation first, such as from a state to its coordinates.
 
     >>> MLPPolicy(157, 4, key=jax.random.key(0))(jnp.int32(3)).probs.shape
     (4,)

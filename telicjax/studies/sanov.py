@@ -111,17 +111,20 @@ def summary(results: xr.Dataset) -> list[str]:
     """How the frequencies compare with the exact ones and with the bound."""
     table = tables(results)["landings"]
     covered = ((table["low"] <= table["exact"]) & (table["exact"] <= table["high"])).sum()
+    above = (table["sanov"] < table["low"]).sum()
     shares = (table["frequency"] / table["sanov"])[table["landed"] >= 10]
     ratios = _rate_ratio(results).isel(long_size=-1)
     lines = [
         f"{results['world'].item()} The event has probability {float(results['probability']):.3g}.",
-        f"The exact frequency is inside the 95% interval of {int(results['sets']):,} sampled sets at {covered} of "
-        f"{len(table)} points; exp(−N D) is below that interval at {(table['sanov'] < table['low']).sum()}.",
-        f"At N = {_LONG_SIZES[-1]:,} the exact decay rate is {ratios.min():.4f} to {ratios.max():.4f} times D.",
+        f"The exact frequency is inside the 95% interval of {int(results['sets']):,} sampled sets at "
+        f"{covered} of {len(table)} points, and exp(−N D) is below that interval at {above}.",
+        f"At N = {_LONG_SIZES[-1]:,} the exact decay rate is "
+        f"{ratios.min():.4f} to {ratios.max():.4f} times D.",
     ]
     if len(shares):
         lines.append(
-            f"Where ten or more sets landed, the frequency is {shares.min():.2g} to {shares.max():.2g} of exp(−N D)."
+            f"Where ten or more sets landed, the frequency is "
+            f"{shares.min():.2g} to {shares.max():.2g} of exp(−N D)."
         )
     return lines
 

@@ -63,8 +63,13 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             size = jnp.asarray(rates)[optimizer, rate]
             return train(env, task, config, kind == "sampled", learner, optimizer == 1, size, key)
 
+        def seeds(seed: Array, **setting: Array) -> dict[str, Array]:
+            return jax.lax.map(lambda seed: one(seed=seed, **setting), seed)
+
+        # Runs differ a hundredfold in length, so stepping them together would be mostly waiting.
         grid = {name: np.arange(size) for name, size in axes.items()}
-        return run.sweep(kind, one, grid, dims={"updates": ["phase"], "first_chance": ["phase"]})
+        dims = {"updates": ["phase"], "first_chance": ["phase"]}
+        return run.sweep(kind, seeds, grid, whole="seed", dims=dims, chunk_size=1)
 
     results = xr.concat([results_of(kind) for kind in KINDS], "kind")
     results = results.assign_coords(kind=KINDS, phase=PHASES, learner=LEARNERS, optimizer=OPTIMIZERS)
@@ -123,8 +128,8 @@ def summary(results: xr.Dataset) -> list[str]:
     either, differences = _tuned(results, ["optimizer", "rate"]), tables(results)["differences"]
     lines = [
         f"{results['world'].item()} Success starts at a median probability of {float(first.median()):.2g}. "
-        f"Figures are mean updates to reach {float(results['criterion'])} over {results.sizes['seed']} seeds, with "
-        f"95% margins; a failure counts as the budget, {int(results['budget'])}."
+        f"Figures are mean updates to reach {float(results['criterion'])} over "
+        f"{results.sizes['seed']} seeds, with 95% margins; a failure counts as {int(results['budget'])}."
     ]
     for (kind, phase), rows in differences.groupby(["kind", "phase"], sort=False):
         updates = either.sel(kind=kind, phase=phase)
@@ -134,8 +139,8 @@ def summary(results: xr.Dataset) -> list[str]:
         )
         failures = int((updates >= results["budget"]).sum())
         lines.append(
-            f"{kind.capitalize()}, {phase}: telic {float(updates.sel(learner='telic').mean()):.1f}; {others}; "
-            f"{failures} of {updates.size} runs failed."
+            f"{kind.capitalize()}, {phase}: telic {float(updates.sel(learner='telic').mean()):.1f}; "
+            f"{others}; {failures} of {updates.size} runs failed."
         )
     return lines
 

@@ -1,6 +1,7 @@
 """The tasks and the learners that the `sequence` study compares."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ _ADAM = optax.scale_by_adam(eps=1e-15)
 
 
 def draw_locations(env: Environment, config: Any, rng: np.random.Generator) -> Int[np.ndarray, "2 locations"]:
-    """A sequence of distinct locations, and the same with the middle one moved. Both can be visited in time."""
+    """Distinct locations, and the same with the middle one moved. Both can be visited in time."""
     successors, start = np.asarray(env.successors).reshape(env.n_states, -1), int(np.argmax(env.initial))
     sources = np.repeat(np.arange(env.n_states), successors.shape[1])
     graph = scipy.sparse.csr_array(
@@ -50,7 +51,7 @@ def draw_locations(env: Environment, config: Any, rng: np.random.Generator) -> I
             route.append(near(route[-1], *config.spacing))
         moved, middle = list(route), 1 + config.locations // 2
         moved[middle] = near(route[middle], 1, config.shift)
-        legs = [steps_from(a)[b] for a, b in zip(moved[:-1], moved[1:], strict=True)]
+        legs = [steps_from(a)[b] for a, b in itertools.pairwise(moved)]
         if len({*route, moved[middle]}) == len(route) + 1 and max(legs) <= config.window:
             return np.array([route[1:], moved[1:]])
     raise ValueError("found no distinct locations at this spacing on the map; change spacing or locations")

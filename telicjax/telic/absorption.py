@@ -69,15 +69,15 @@ def links_of(env: Environment) -> Links | None:
 def absorption(chain: Chain, links: Links, reads: Int[Array, "S Q"], merges: int, horizon: int) -> Array:
     """The probability of ending well.
 
-    `reads[s, q]` is the flat index of the node that arriving in `s` from `q` leads to, or `S × Q` if no link of
-    positive weight does that. At most `merges` of the others repeat an earlier one.
+    `reads[s, q]` is the flat index of the node that arriving in `s` from `q` leads to, or `S × Q` if no
+    link of positive weight does that. At most `merges` of the others repeat an earlier one.
     """
     return jnp.sum(chain.start * _backward(chain, links, reads, horizon)[0])
 
 
 @absorption.defjvp
 def _absorption_jvp(merges: int, horizon: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The gradient comes from a forward pass of gathers; transposing would scatter, four times more slowly."""
+    """The gradient comes from a forward pass of gathers; transposing would scatter, far more slowly."""
     chain, links, reads = primals
     values, arrivals = _backward(chain, links, reads, horizon)
     # One more row, which nothing leads to, gives `read` a zero to gather.
@@ -114,7 +114,7 @@ def _transposed(reads: Array, merges: int) -> Callable[[Array], Array]:
 
 
 def _backward(chain: Chain, links: Links, reads: Array, horizon: int) -> tuple[Array, Array]:
-    """The chance of ending well from each node, and at each step that of arriving in each, last step first."""
+    """Each node's chance of ending well, and the same on arrival at each step, the last step first."""
     reads = reads % reads.size
 
     def before(arrival: Array) -> Array:

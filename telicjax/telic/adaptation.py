@@ -64,8 +64,9 @@ def learn_from_rollouts(
 
     The first four arguments are those of `SampledExperiences`. `progress` scores one episode, higher for
     nearer the state, and guides learning until the state is first seen; by default the features do, or the
-    stages of a temporal goal. Descent stops once a batch is within `tolerance` nats of the state, so the policy
-    is in it only within sampling error. `distances` is NaN where samples were too few.
+    stages of a temporal goal. Descent stops once a batch is within `tolerance` nats of the state, so the
+    policy is in it only within sampling error. `distances` is NaN where samples were too few. The result has
+    no derivative.
     """
     task = _task(env, features, horizon, state, n_samples, progress)
     policy, last, history, taken = _descend(
@@ -92,8 +93,8 @@ def adapt_proposal(
 ) -> AdaptedProposal:
     """Train a proposal toward the episodes that the policy's projection favors, leaving the policy as it is.
 
-    The arguments are those of `learn_from_rollouts`. The proposal starts as `proposal`, or else as the policy;
-    one that remembers what the goal needs gives far smaller errors. It cannot change the environment's luck.
+    The arguments are those of `learn_from_rollouts`. The proposal starts as `proposal`, or else as the
+    policy, and may have a memory that the policy lacks. It cannot change the environment's luck.
     """
     task = _task(env, features, horizon, state, n_samples, progress)
     start = policy if proposal is None else proposal
@@ -183,7 +184,7 @@ def _shift(sampled: SampledExperiences, result: Projection, task: _Task) -> Floa
     level = jax.lax.top_k(scores, math.ceil(_ELITE_SHARE * len(scores)))[0][-1]
     elite = jnp.where(jnp.any(scores > level), scores > level, scores >= level)
     if sampled.groups == 1:
-        # Among the best that tie, the less likely are favored, or early lessons would put an end to exploring.
+        # Among the best that tie the less likely are favored, or early lessons would end all exploring.
         likely = sampled.rollouts.log_probs
         unusual = elite & (likely < jnp.mean(likely, where=elite) - _ROUNDING * jnp.abs(likely))
         elite = jnp.where(jnp.any(scores > level) | elite.all() | ~unusual.any(), elite, unusual)

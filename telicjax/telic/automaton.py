@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import is_traced, require
+from telicjax.policies.distributions import entry
 from telicjax.telic.temporal import Letter, TemporalGoal, Verdict
 from telicjax.worlds.environment import Environment
 
@@ -27,7 +28,7 @@ class Automaton(eqx.Module):
     Called on one episode of `Rollouts`, it gives 1 for each goal that holds, and so serves as its features.
 
     Attributes:
-        table: the next state, given the letter read. A letter stands for the places that an observation is in.
+        table: the next state, given the letter read. A letter is the places that an observation is in.
         first: the state after an episode's first letter.
         outcomes: the combinations of goals that can hold at the end of an episode.
         outcome: which of them it is if the episode ends in this state.
@@ -83,31 +84,32 @@ class Automaton(eqx.Module):
 
     def step(self, state: Int[Array, ""], observation: PyTree) -> Int[Array, ""]:
         """The state after one more observation."""
-        return self.table[state, self._letter(observation)]
+        return entry(self.table, state * self.table.shape[-1] + self._letter(observation))
 
     def run(self, episode: Any) -> Int[Array, " T+1"]:
         """The state after each observation of one episode of `Rollouts`."""
-        letters = jax.vmap(self._letter)(episode.observations)
+        first, later = (
+            jax.tree.map(lambda leaf, i=i: leaf[i], episode.observations) for i in (0, slice(1, None))
+        )
 
-        def read(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-            state = jnp.where(inputs[1], self.table[state, inputs[0]], state)
+        def read(state: Array, inputs: tuple) -> tuple[Array, Array]:
+            state = jnp.where(inputs[1], self.step(state, inputs[0]), state)
             return state, state
 
-        first = self.first[letters[0]]
-        return jnp.append(first, jax.lax.scan(read, first, (letters[1:], episode.mask))[1])
+        return jnp.append(self.start(first), jax.lax.scan(read, self.start(first), (later, episode.mask))[1])
 
     def __call__(self, episode: Any) -> Float[Array, " K"]:
         return self.holds[self.run(episode)[-1]].astype(episode.log_probs.dtype)
 
     def progress(self, episode: Any) -> Float[Array, " K"]:
-        """How near one episode came to each goal: by its fewest letters left, then by how long it had a chance."""
+        """How near one episode came to each goal: by fewest letters left, then by how long it had hope."""
         remaining = self.remaining[self.run(episode)].astype(episode.log_probs.dtype)
         hopeful = remaining < self.n_states
         worst = jnp.where(self.remaining < self.n_states, self.remaining, 0).max(0) + 1
         return self(episode) + hopeful.mean(0, remaining.dtype) / 2 - jnp.minimum(remaining.min(0), worst)
 
     def product(self, env: Environment) -> Environment:
-        """The environment whose state `q × S + s` is the automaton's `q` together with the environment's `s`."""
+        """The environment whose state `q × S + s` joins the automaton's `q` and the environment's `s`."""
         self.require_fits(env)
         size = self.n_states
         successors = self.step(jnp.arange(size)[:, None, None, None], env.successors[None]) * env.n_states
@@ -121,7 +123,7 @@ class Automaton(eqx.Module):
         )
 
     def require_fits(self, env: Environment) -> None:
-        """Raise unless the automaton was compiled for this many states, and their product is within the limit."""
+        """Raise unless the automaton was compiled for this many states, and their product fits."""
         if self.labels is None or self.labels.shape != (env.n_states,):
             raise ValueError("the automaton was compiled for another environment")
         if (size := self.n_states * env.probs.size) > MAX_PRODUCT_OUTCOMES:
@@ -136,7 +138,7 @@ class Automaton(eqx.Module):
 
     def _letter(self, observation: PyTree) -> Int[Array, ""]:
         if self.labels is not None:
-            return self.labels[observation]
+            return entry(self.labels, observation)
         return sum((_test(place, observation) << bit for bit, place in enumerate(self.tests)), jnp.int32(0))
 
 
@@ -169,7 +171,7 @@ def _mask(place: Any, size: int) -> tuple[Any, Any]:
     states = xp.asarray(place)
     if states.dtype == bool and states.shape == (size,):
         return states, True
-    message = f"a place must be states from 0 to {size - 1}, or a boolean mask of that many; for a cell use state_at"
+    message = f"a place must be a list of states from 0 to {size - 1}, or a mask; for a cell use state_at"
     if states.ndim > 1 or isinstance(place, tuple) or (states.dtype.kind not in "iu" and states.size):
         raise ValueError(message)
     valid = require(lambda _, s: (s >= 0) & (s < size), states, message=message)
@@ -202,7 +204,7 @@ def _require_size(states: int, letters: int) -> None:
     if states > MAX_AUTOMATON_STATES or states * letters > MAX_AUTOMATON_TRANSITIONS:
         raise ValueError(
             f"the goal needs an automaton of more than {MAX_AUTOMATON_STATES:,} states or "
-            f"{MAX_AUTOMATON_TRANSITIONS:,} transitions, which is the limit; &, | and nested windows multiply sizes"
+            f"{MAX_AUTOMATON_TRANSITIONS:,} transitions, which is the limit; & and | multiply sizes"
         )
 
 

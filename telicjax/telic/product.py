@@ -25,9 +25,9 @@ from telicjax.worlds.environment import Environment
 class TemporalExperiences(AbstractExperiences):
     """Episodes of up to `horizon` actions, with one feature per temporal goal: 1 if it holds, else 0.
 
-    `goals` is a goal, a list of goals or their `Automaton`. `policy` has no memory (a `TabularPolicy` of shape
-    `[S, A]`, or a network), or has the automaton's (shape `[Q, S, A]`, or an `AutomatonPolicy`). The cost is
-    proportional to `horizon × Q × S × A × M`, times the number of ways in which several goals can combine.
+    `goals` is a goal, a list of goals or their `Automaton`. `policy` has no memory (a `TabularPolicy` of
+    shape `[S, A]`, or a network), or has the automaton's (shape `[Q, S, A]`, or an `AutomatonPolicy`). The
+    cost is proportional to `horizon × Q × S` and to the number of ways in which several goals can turn out.
 
     Attributes:
         tilt: the multipliers by which the episodes have been reweighted, if they are a projection.

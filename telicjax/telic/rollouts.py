@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 from telicjax.core.checks import require_count
 from telicjax.core.implicit import detach
 from telicjax.policies.acting import acting_in
-from telicjax.policies.distributions import choose
+from telicjax.policies.distributions import AbstractCategorical, entry, pick, thresholds
 from telicjax.telic.scores import policy_score
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
@@ -21,7 +21,7 @@ World = Environment | Simulator
 
 
 class Rollouts(eqx.Module):
-    """`N` episodes of up to `T` actions. A function of one episode gets the same fields without the first axis.
+    """`N` episodes of up to `T` actions. A function of one episode gets them without the first axis.
 
     Attributes:
         states: the first state and the one after each action. The last repeats once the episode has ended.
@@ -45,7 +45,7 @@ class Rollouts(eqx.Module):
         return self.mask.sum(-1)
 
     def to_episodes(self, **groups: Any) -> Episodes:
-        """As data to fit, if states and actions are numbered. `subject`, `condition` and `block` are passed on."""
+        """As data to fit, with optional `subject`, `condition` and `block`. States must be numbered."""
         if not all(
             eqx.is_array(x) and x.ndim == 2 and x.dtype.kind == "i" for x in (self.states, self.actions)
         ):
@@ -87,35 +87,54 @@ def _rollout(policy: Any, env: World, horizon: int, n_samples: int, key: PRNGKey
 
 def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray) -> Rollouts:
     """Episodes that carry no derivative."""
-    finite = isinstance(env, Environment)
-    env = detach(env) if finite else env
+    world_key, action_key = jax.random.split(key)
     actor = acting_in(detach(policy), env, horizon * size)
-    first_key, keys = jax.random.fold_in(key, 0), jax.random.split(jax.random.fold_in(key, 1), (horizon, 2))
-    observe = (lambda state: state) if finite or env.observe is None else jax.vmap(env.observe)
+    finite = isinstance(env, Environment)
+    (reset, move, observe), luck = (
+        _finite(detach(env), world_key, (horizon + 1, size))
+        if finite
+        else _simulated(env, world_key, (horizon + 1, size))
+    )
 
-    def step(carry: tuple, keys: Array) -> tuple[tuple, tuple]:
-        state, observation, memory, running, log_prob = carry
-        choice = jax.vmap(actor)(observation, memory)
-        action = _where(running, choice.sample(keys[0]), None)
-        arrival, done = _advance(env, keys[1], state, action)
-        arrival = _where(running, arrival, state)
+    def begin(luck: Any) -> tuple:
+        observation = observe(state := reset(luck))
+        return state, observation, actor.start(observation)
+
+    first = jax.vmap(begin)(luck[0])
+    one = jax.tree.map(lambda leaf: leaf[0], first[1:])
+    example = eqx.filter_eval_shape(actor, *one)
+    dtype = jax.eval_shape(lambda: (choice := actor(*one)).log_prob(choice.sample(key))).dtype
+    # Drawing all uniform numbers at once is far cheaper than making a key for each decision.
+    numbered = isinstance(example, AbstractCategorical)
+    noise = (
+        jax.random.uniform(action_key, (horizon, size), dtype)
+        if numbered
+        else jax.random.split(action_key, (horizon, size))
+    )
+
+    def step(carry: tuple, inputs: tuple) -> tuple[tuple, tuple]:
+        (state, observation, memory, running, log_prob), (noise, luck) = carry, inputs
+        choice = actor(observation, memory)
+        action = choice.quantile(noise) if numbered else choice.sample(noise)
+        action = jax.tree.map(lambda leaf: jnp.where(running, leaf, jnp.zeros_like(leaf)), action)
+        arrival, done = move(luck, state, action)
+        arrival = jax.tree.map(
+            lambda new, old: jnp.where(running, new.astype(old.dtype), old), arrival, state
+        )
         seen = observe(arrival)
-        memory = jax.vmap(actor.update)(memory, observation, action, seen)
-        log_prob += jnp.where(running, jax.vmap(type(choice).log_prob)(choice, action), 0)
+        memory = actor.update(memory, observation, action, seen)
+        log_prob += jnp.where(running, choice.log_prob(action), 0)
         return (arrival, seen, memory, running & ~done, log_prob), (arrival, action, running)
 
-    state = _reset(env, first_key, size)
-    seen = observe(state)
-    memory = jax.vmap(actor.start)(seen)
-    like = jax.eval_shape(lambda: (choice := jax.vmap(actor)(seen, memory)).log_prob(choice.sample(key)))
-    start = (state, seen, memory, jnp.ones(size, bool), jnp.zeros(size, like.dtype))
-    (*_, running, log_probs), steps = jax.lax.scan(step, start, keys)
-    arrivals, actions, mask = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), steps)
-    states = jax.tree.map(lambda a, b: jnp.concatenate([a[:, None], b], axis=1), state, arrivals)
+    start = (*first, jnp.ones(size, bool), jnp.zeros(size, dtype))
+    (*_, running, log_probs), steps = jax.lax.scan(jax.vmap(step), start, (noise, luck[1:]))
+    states = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first[0], steps[0])
+    states, actions, mask = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), (states, *steps[1:]))
     # An action of probability 0 is drawn only where the policy offers no other.
-    valid = (log_probs > -jnp.inf) & (env.valid() if finite else True)
-    log_probs = jnp.where(valid, log_probs, jnp.nan)
-    return _constant(Rollouts(states, jax.vmap(observe)(states), actions, mask, ~running, log_probs))
+    log_probs = jnp.where((log_probs > -jnp.inf) & (env.valid() if finite else True), log_probs, jnp.nan)
+    return _constant(
+        Rollouts(states, jax.vmap(jax.vmap(observe))(states), actions, mask, ~running, log_probs)
+    )
 
 
 @eqx.filter_custom_jvp
@@ -126,37 +145,43 @@ def _constant(rollouts: Rollouts) -> Rollouts:
 @_constant.def_jvp
 def _constant_jvp(primals: tuple, tangents: tuple) -> tuple:
     raise ValueError(
-        "a Simulator, or a policy that closes over its parameters, cannot be differentiated: samples alone do "
-        "not give that derivative. Keep a policy's parameters in its module or in an equinox.Partial"
+        "a Simulator, or a policy that closes over its parameters, cannot be differentiated: samples "
+        "alone do not give that derivative. Keep a policy's parameters in its module or in an equinox.Partial"
     )
 
 
-def _reset(env: World, key: PRNGKeyArray, size: int) -> PyTree:
-    if isinstance(env, Simulator):
-        return jax.vmap(env.reset)(jax.random.split(key, size))
-    edges = jax.lax.cummax(jnp.where(env.initial > 0, jnp.cumsum(env.initial), 0))
-    points = jax.random.uniform(key, (size,), edges.dtype) * edges[-1]
-    return jnp.searchsorted(edges, points, side="right").astype(jnp.int32)
+def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
+    """One episode's `reset`, `step` and `observe`, and the luck that the first two take at each time."""
+    _, actions, slots = env.probs.shape
+    starts, outcomes = thresholds(env.initial), thresholds(env.probs)
+
+    def move(luck: Array, state: Array, action: Array) -> tuple[Array, Array]:
+        pair = state * actions + action
+        outcome = pair * slots + pick(outcomes, pair, luck)
+        return entry(env.successors, outcome), entry(env.done, outcome)
+
+    luck = jax.random.uniform(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
+    return (lambda luck: pick(starts, 0, luck), move, lambda state: state), jnp.broadcast_to(luck, shape)
 
 
-def _advance(env: World, key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
-    if isinstance(env, Environment):
-        slot = 0 if env.probs.shape[-1] == 1 else choose(key, env.probs[state, action])
-        return env.successors[state, action, slot], env.done[state, action, slot]
-    outcome = jax.vmap(env.step)(jax.random.split(key, len(action)), state, action)
-    if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != len(action):
-        raise ValueError("step must return (next state, done), where done is one boolean")
-    if jax.tree.map(jnp.shape, outcome[0]) != jax.tree.map(jnp.shape, state):
-        raise ValueError("step must return a state of the same shapes as reset does")
-    return outcome[0], outcome[1].reshape(-1).astype(bool)
+def _simulated(env: Simulator, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
+    def move(key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
+        outcome = env.step(key, state, action)
+        if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != 1:
+            raise ValueError("step must return (next state, done), where done is one boolean")
+        arrival = jax.tree.map(jnp.asarray, outcome[0])
+        if _layout(arrival) != _layout(state):
+            raise ValueError(f"step returns a state of {_layout(arrival)}, but reset one of {_layout(state)}")
+        return arrival, jnp.reshape(outcome[1], ()).astype(bool)
+
+    def reset(key: PRNGKeyArray) -> PyTree:
+        return jax.tree.map(jnp.asarray, env.reset(key))
+
+    return (reset, move, env.observe or (lambda state: state)), jax.random.split(key, shape)
 
 
-def _where(running: Array, new: PyTree, old: PyTree) -> PyTree:
-    """`new` in the episodes that are running, and `old`, or else 0, in the others."""
-
-    def select(new: Array, old: Array) -> Array:
-        if jnp.issubdtype(new.dtype, jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
-            raise ValueError("reset returns integers where step returns floating-point numbers")
-        return jnp.where(running.reshape(-1, *[1] * (new.ndim - 1)), new.astype(old.dtype), old)
-
-    return jax.tree.map(select, new, jax.tree.map(jnp.zeros_like, new) if old is None else old)
+def _layout(state: PyTree) -> PyTree:
+    """Shapes, and whether numbers are whole: a step's fractions would be lost in a whole first state."""
+    return jax.tree.map(
+        lambda x: f"{'floats' if eqx.is_inexact_array(x) else 'integers'}{list(x.shape)}", state
+    )

@@ -1,4 +1,4 @@
-"""The probability of given episodes under a policy, and its derivatives, from which sampled gradients come."""
+"""The probability of given episodes under a policy, whose derivatives make sampled gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,19 +24,20 @@ def replay(measure: Callable[..., Array], policies: Sequence[Any], env: Any, rol
         lambda leaf: jnp.swapaxes(leaf, 0, 1), (rollouts.observations, rollouts.actions, rollouts.mask)
     )
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def step(memories: list, inputs: tuple) -> tuple[list, Array]:
         observation, action, arrival, taken = inputs
         pairs = list(zip(actors, memories, strict=True))
-        value = jax.vmap(measure)(action, *(jax.vmap(actor)(observation, memory) for actor, memory in pairs))
-        memories = [jax.vmap(actor.update)(memory, observation, action, arrival) for actor, memory in pairs]
+        value = measure(action, *(actor(observation, memory) for actor, memory in pairs))
+        memories = [actor.update(memory, observation, action, arrival) for actor, memory in pairs]
         return memories, jnp.where(taken, value, 0)
 
     first, before, after = (
         jax.tree.map(lambda leaf, i=i: leaf[i], seen) for i in (0, slice(-1), slice(1, None))
     )
     memories = [jax.vmap(actor.start)(first) for actor in actors]
-    return jax.lax.scan(step, memories, (before, actions, after, mask))[1].sum(0)
+    return jax.lax.scan(
+        eqx.filter_checkpoint(jax.vmap(step), prevent_cse=False), memories, (before, actions, after, mask)
+    )[1].sum(0)
 
 
 def log_probability(policy: Any, env: Any, rollouts: "Rollouts") -> Float[Array, " N"]:

@@ -38,8 +38,8 @@ class TemporalGoal(abc.ABC):
     def then(self, goal: "TemporalGoal", *, retry: bool = True) -> "TemporalGoal":
         """This goal, and the other from the next step on.
 
-        A stage is over as soon as it holds; one that holds from the outset, like `avoid(x).within(5)`, is over
-        when it can no longer fail. There is one attempt at a time: if a later stage expires or fails, the
+        A stage is over as soon as it holds; one that holds from the outset, like `avoid(x).within(5)`, is
+        over when it can no longer fail. There is one attempt at a time: if a later one expires or fails, the
         sequence returns to its first stage, or with `retry=False` fails. A first stage that fails is final.
         """
         first, second = _Sequence.of(self), _Sequence.of(_require_goal(goal))

@@ -187,8 +187,10 @@ def test_goals_in_a_simulator_end_with_the_episode():
 
 def test_many_actions_are_drawn_in_proportion_and_never_at_probability_zero():
     probs = np.where(np.arange(40) % 3, 0, np.arange(40.0)) / 273
-    choices = tx.Categorical(np.broadcast_to(np.log(probs + 1e-320) - 1e3 * (probs == 0), (20_000, 40)))
-    counts = np.bincount(jax.jit(tx.Categorical.sample)(choices, KEY), minlength=40)
+    choice = tx.Categorical(jnp.log(probs))
+    counts = np.bincount(
+        jax.jit(lambda: jax.vmap(choice.sample)(jax.random.split(KEY, 20_000)))(), minlength=40
+    )
     assert np.all(np.abs(counts - 20_000 * probs) <= 4 * np.sqrt(20_000 * probs))
 
 

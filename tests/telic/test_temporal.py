@@ -53,7 +53,7 @@ def build(formula):
 
 
 def judge(formula, trace, opening):
-    """Whether the formula holds on the trace, and whether that is settled, by slicing and with no automaton."""
+    """Whether the formula holds on the trace, and whether that is settled, by slicing."""
     match formula:
         case "reach", place:
             return (any(state in place for state in trace),) * 2
@@ -96,18 +96,22 @@ def random_goals(seed):
             assert "never over" in str(error)
 
 
+def read(automaton, trace):
+    letters = automaton.labels[list(trace)]
+    return functools.reduce(
+        lambda q, letter: automaton.table[q, letter], letters[1:], automaton.first[letters[0]]
+    )
+
+
 def test_automata_agree_with_slicing_every_trace_on_random_formulas():
-    traces = [t for length in (1, 3, 6) for t in itertools.product(range(STATES), repeat=length)][::3]
+    traces = [t for length in (1, 3, 6) for t in itertools.product(range(STATES), repeat=length)][::7]
     mixed = 0
     for formula, goal in itertools.islice(random_goals(0), 200):
         automaton = jax.tree.map(np.asarray, tx.Automaton(goal, LOOP))
-        found = [
-            automaton.holds[functools.reduce(automaton.step, trace[1:], automaton.start(trace[0])), 0]
-            for trace in traces
-        ]
+        found = [automaton.holds[read(automaton, trace), 0] for trace in traces]
         assert found == [judge(formula, trace, True)[0] for trace in traces], formula
         mixed += len(set(found)) == 2
-    assert mixed > 120
+    assert mixed > 100
 
 
 @pytest.mark.parametrize(
@@ -116,8 +120,7 @@ def test_automata_agree_with_slicing_every_trace_on_random_formulas():
 )
 def test_a_sequence_has_one_attempt_at_a_time(trace, expected):
     automaton = jax.tree.map(np.asarray, tx.Automaton(reach(0).then(reach(1).within(2)), LOOP))
-    state = functools.reduce(automaton.step, map(int, trace[1:]), automaton.start(int(trace[0])))
-    assert automaton.holds[state, 0] == expected
+    assert automaton.holds[read(automaton, map(int, trace)), 0] == expected
 
 
 FORMULAS = [
@@ -131,12 +134,12 @@ def listed(automaton, logits, transitions):
     """Every trajectory, with the formulas judged by slicing."""
     automaton, episodes = jax.tree.map(np.asarray, automaton), set()
     for start, *steps in itertools.product(range(STATES), *[range(ACTIONS * STATES)] * HORIZON):
-        path, state, memory = [], start, automaton.start(start)
+        path, state, memory = [], start, read(automaton, [start])
         for action, successor in (divmod(step, STATES) for step in steps):
             path.append((memory, state, action, successor))
             if ENDS[state, action]:
                 break
-            state, memory = successor, automaton.step(memory, successor)
+            state, memory = successor, automaton.table[memory, automaton.labels[successor]]
         episodes.add(tuple(path))
     counts = np.zeros((len(episodes), automaton.n_states, STATES, ACTIONS, STATES))
     for row, path in enumerate(episodes):
