@@ -118,7 +118,7 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
             ax.set(
                 title=f"{kind} gradients, {optimizer}", xlabel="learning rate", ylabel="updates, both phases"
             )
-    rates.axes[0].legend()
+    rates.axes[1].legend()
     return {"updates": needed, "rates": rates}
 
 
