@@ -113,7 +113,7 @@ def main(count=1000, seed=0):
         )
         for lane in np.flatnonzero(errors | ~np.isin(status, [tx.Status.CONVERGED, tx.Status.INFEASIBLE])):
             print(
-                f"  problem {lane}: {tx.Status(status[lane]).name} at {distance[lane]} in {steps[lane]} steps; expected {expected[lane]}"
+                f"  problem {lane}: {tx.Status(status[lane]).name} at {distance[lane]}, not {expected[lane]}"
             )
         wrong += errors.sum()
     return int(wrong > 0)

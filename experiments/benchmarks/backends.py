@@ -44,7 +44,8 @@ def scale_against_the_cpu():
         with jax.default_device("cpu"):
             theirs = measure(build()[1])
         share = 2 * 4 * elements * int(ours.result.steps.sum()) / ours.seconds / bandwidth
-        note = f"{int((~ours.result.converged).sum())} unsolved; at least {share:.0%} of {bandwidth / 1e9:,.0f} GB/s"
+        unsolved = int((~ours.result.converged).sum())
+        note = f"{unsolved} unsolved; at least {share:.0%} of {bandwidth / 1e9:,.0f} GB/s"
         yield Row(job, "jit(vmap), float32", ours, "the CPU backend", theirs, note)
 
 

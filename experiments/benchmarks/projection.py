@@ -140,7 +140,8 @@ def markov():
         inputs = (logits, np.asarray(env.successors[..., 0]), np.asarray(env.initial), features, 200, target)
         theirs = measure(peers.sparse_markov, *inputs)
         job = f"Markov distance and gradient, {len(cells):,} states, horizon 200, K = {size}"
-        note = f"gradient {apart(ours.result[1], theirs.result[1])}; {ours.seconds / alone.seconds:.1f}× the value's time"
+        ratio = ours.seconds / alone.seconds
+        note = f"gradient {apart(ours.result[1], theirs.result[1])}; {ratio:.1f}× the value's time"
         yield Row(job, "jit(grad)", ours, "SciPy sparse recursion under BFGS", theirs, note)
 
 

@@ -47,7 +47,7 @@ def bfgs_distance(log_probs, features, target):
 
 
 def sparse_markov(logits, successors, initial, features, horizon, target):
-    """The distance and its gradient in the logits, in a deterministic world with features per state arrived at.
+    """The distance and its gradient in the logits, in a deterministic world with features by state.
 
     The recursion is rescaled at each step, and its forward pass gives the dual's gradient.
     """

@@ -50,7 +50,7 @@ def million_points():
 
 
 def uneven_lanes():
-    """Most priors are in their state already. A random 5% must reach an edge with a near tie, which is slow."""
+    """Most priors are in their state already. A random 5% must reach an edge with a near tie."""
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(0)
     features = np.append(rng.random(998), [1.5 - 1e-8, 1.5])
@@ -59,8 +59,8 @@ def uneven_lanes():
         lower = jnp.asarray(np.where(rng.random(lanes) < 0.05, 1.5, 0.1))
 
         def batch():
-            def lane(log_probs, lower):
-                result = tx.project(tx.FiniteExperiences(log_probs, features), tx.TelicState(lower))
+            def lane(prior, bound):
+                result = tx.project(tx.FiniteExperiences(prior, features), tx.TelicState(bound))
                 return result.distance, result.steps
 
             jax.clear_caches()
@@ -72,7 +72,8 @@ def uneven_lanes():
         ):
             theirs = measure(batch(), log_probs, lower)
         steps, slow = np.asarray(ours.result[1]), np.asarray(lower) > 1
-        job = f"{lanes:,} projections, 5% of which take {steps[slow].mean() / steps[~slow].mean():.0f}× the steps"
+        ratio = steps[slow].mean() / steps[~slow].mean()
+        job = f"{lanes:,} projections, 5% of which take {ratio:.0f}× the steps"
         error = np.abs(ours.result[0] - theirs.result[0]).max()
         yield Row(job, "jit(vmap)", ours, "the same loop under plain vmap", theirs, f"within {error:.0e}")
 

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+Valid = bool | Bool[Array, ""]
+"""The outcome of a check: `True` for concrete values, which raise otherwise, and a flag for traced ones."""
 
 SUM_TOLERANCE = 1e-3
 """Probabilities may miss a sum of 1 by this much; they are renormalized before use."""
@@ -29,7 +33,7 @@ def as_float(value: Any) -> Float[Array, "..."]:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
-def require(holds: Callable[..., Any], *values: Any, message: str) -> Bool[ArrayLike, ""]:
+def require(holds: Callable[..., Any], *values: Any, message: str) -> Valid:
     """Whether `holds(xp, *values)` everywhere; concrete values that fail raise `ValueError(message)`.
 
     `xp` is NumPy for concrete values, so that the check is immediate even inside `jit`, and `jax.numpy`
@@ -43,19 +47,19 @@ def require(holds: Callable[..., Any], *values: Any, message: str) -> Bool[Array
     return True
 
 
-def require_finite(name: str, value: ArrayLike) -> Bool[ArrayLike, ""]:
+def require_finite(name: str, value: ArrayLike) -> Valid:
     """`require` that there is no NaN and no infinity."""
     return require(lambda xp, x: xp.isfinite(x), value, message=f"{name} holds NaN or an infinite value")
 
 
-def require_within(name: str, value: ArrayLike, low: float, high: float) -> Bool[ArrayLike, ""]:
+def require_within(name: str, value: ArrayLike, low: float, high: float) -> Valid:
     """`require` that `low <= value <= high`."""
     shown = f", not {value}" if isinstance(value, int | float) else ""
     message = f"{name} must be between {low} and {high}{shown}"
     return require(lambda _, x: (x >= low) & (x <= high), value, message=message)
 
 
-def require_distribution(name: str, probs: ArrayLike, axis: int | None = -1) -> Bool[ArrayLike, ""]:
+def require_distribution(name: str, probs: ArrayLike, axis: int | None = -1) -> Valid:
     """`require` probabilities that sum to 1 along the axis, or over the whole array for `None`."""
     signs = require(lambda _, p: p >= 0, probs, message=f"{name} holds NaN or a negative probability")
     sums = require(

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require, require_distribution, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_distribution, require_shape
 from telicjax.core.logspace import normalize, safe_log, weighted, xlogy
 
 
@@ -44,7 +44,7 @@ def mutual_information(joint: Float[ArrayLike, "X Y"]) -> Float[Array, ""]:
     return _mutual_information(joint, require_table("joint", joint))
 
 
-def require_table(name: str, table: Float[Array, "X Y"]) -> Bool[ArrayLike, ""]:
+def require_table(name: str, table: Float[Array, "X Y"]) -> Valid:
     """`require` a two-way table of probabilities or counts."""
     require_shape(name, table, ("X", "Y"))
     return require(

@@ -173,7 +173,7 @@ def _(_size: int, _mapped: list, flags: Array) -> tuple[Array, bool]:
 
 
 def when(needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
-    """`update(value)` if needed, else `value`. Unlike `lax.cond` under `vmap`, it is free if no lane needs it."""
+    """`update(value)` if needed, else `value`. Unlike a mapped `lax.cond`, it is free if no lane needs it."""
 
     def updated(value: State) -> State:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), update(value), value)

@@ -41,7 +41,8 @@ def plot_cell_values(
     cells = np.argwhere(np.asarray(grid) != Cell.WALL)[slice(None) if states is None else np.asarray(states)]
     image = np.full(np.shape(grid), np.nan)
     image[cells[:, 0], cells[:, 1]] = values
-    drawn = ax.imshow(image, **{"cmap": "YlOrRd", "interpolation": "nearest"} | options)
+    options = {"cmap": "YlOrRd", "interpolation": "nearest"} | options
+    drawn = ax.imshow(image, **options)
     if label is not None:
         ax.figure.colorbar(drawn, ax=ax, label=label, shrink=0.8)
     return drawn

@@ -22,7 +22,7 @@ def plot_setting_grid(ax: Axes, values: xr.DataArray, *, text: str = "{:.2g}") -
         ax.figure.colorbar(image, ax=ax)
         return
     for (row, column), value in np.ndenumerate(values.values):
-        colour = "white" if image.norm(value) > 0.6 else "black"
+        colour = "white" if value > 0.6 * shown.max() else "black"
         ax.text(column, row, text.format(value), ha="center", va="center", fontsize=7, color=colour)
 
 

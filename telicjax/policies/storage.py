@@ -27,7 +27,7 @@ def save_policy(policy: PyTree, path: str | Path, *, overwrite: bool = False) ->
 
 
 def load_policy(path: str | Path, like: PyTree = None) -> Any:
-    """Read a policy. Any but a `TabularPolicy` needs `like`, a policy built the same way, for its structure."""
+    """Read a policy. Any but a `TabularPolicy` needs `like`, a policy built the same way."""
     try:
         with Path(path).open("rb") as file:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -45,8 +45,8 @@ def load_policy(path: str | Path, like: PyTree = None) -> Any:
     for name in sorted(wanted.keys() | found.keys()):
         if wanted.get(name) != found.get(name):
             raise ValueError(
-                f"like does not match the {kind} in {path}: {name} is {found.get(name, 'absent')} in the file "
-                f"and {wanted.get(name, 'absent')} in like"
+                f"like does not match the {kind} in {path}: {name} is {found.get(name, 'absent')} "
+                f"in the file and {wanted.get(name, 'absent')} in like"
             )
 
     def restore(place: Any, leaf: Any) -> Any:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from telicjax.core.checks import as_float, require, require_distribution, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_distribution, require_shape
 from telicjax.core.logspace import log_normalize, safe_log
 
 
@@ -51,7 +51,7 @@ class TabularPolicy(eqx.Module):
         """`log_probs`, renormalized over the legal actions."""
         return log_normalize(jnp.where(jnp.broadcast_to(legal, self.logits.shape), self.logits, -jnp.inf))
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced logits pass the check that concrete ones passed on construction."""
         return require(
             lambda xp, logits: xp.all(logits < xp.inf) & xp.any(logits > -xp.inf, axis=-1),

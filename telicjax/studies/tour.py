@@ -127,7 +127,7 @@ def _learn(config: Config, tasks: TaskFamily, horizon: int, run: Run) -> xr.Data
         eqx.Partial(arrival_experiences, tasks=tasks, horizon=horizon),
         TabularPolicy.uniform(*tasks.allowed.shape),
         Representation.bins(config.learning_epsilon).best,
-        # Each pair's gradient carries its weight p(g, s), which Adam's usual floor would swamp on a large map.
+        # Each gradient carries its weight p(g, s), which Adam's usual floor would swamp on a large map.
         optax.adam(config.learning_rate, eps=1e-12),
         steps=config.learning_steps,
     )
@@ -168,13 +168,8 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
     (curve, arrival), (efficiency, rooms), (states, distances), (descent, arrows) = (
         figure.subplots(1, 2) for figure in drawn.values()
     )
-    plot_frontier(
-        curve,
-        results.information,
-        results.utility,
-        betas=results.beta,
-        converged=results.frontier_status == 0,
-    )
+    plot_frontier(curve, results.information, results.utility, results.frontier_status == 0)
+    curve.set(ylabel="utility: minus the steps to the goal", title=f"Alpha {float(results.alpha):g}")
     arrival.plot(bits(results.information), results.arrival, "o-", markersize=3)
     arrival.set(
         xlabel=curve.get_xlabel(), ylabel=f"probability of arriving within {int(results.horizon)} steps"
@@ -199,21 +194,25 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
 
 
 def summary(results: xr.Dataset) -> list[str]:
-    low, high = results.isel(beta=0), results.isel(beta=-1)
+    low, high = (
+        f"{bits(end.information.item()):.3f} bits and {-end.utility.item():.1f} steps "
+        f"at beta {end.beta.item():g}"
+        for end in (results.isel(beta=0), results.isel(beta=-1))
+    )
     natural = results.sel(n_clusters=results.natural)
     finest = results.isel(epsilon=0)
     best = finest.beta.values[finest.telic_state == finest.best_state]
-    reached = f"the best state from beta {best[0]:g}" if best.size else "the best state at no beta"
     distances = bits(results.learning_distance.values)
     lines = [
-        str(results.world.item()),
-        f"Frontier: from {float(bits(low.information)):.3f} bits and {-float(low.utility):.1f} steps at beta {float(low.beta):g} "
-        f"to {float(bits(high.information)):.3f} bits and {-float(high.utility):.1f} steps at beta {float(high.beta):g}.",
-        f"Clusters of {results.clustered_goal.size:,} goals: {int(results.natural)} are the most efficient ({float(natural.efficiency):.3f}), and keep "
-        f"{float(bits(natural.relevance)):.3f} bits about the action.",
-        f"Grid: for arriving within {int(results.horizon)} steps at epsilon {float(finest.epsilon):g}, the policy is in {reached}.",
-        f"Learning: the telic distance fell from {distances[0]:.3f} to {distances[-1]:.3f} bits in {len(distances) - 1} updates, "
-        f"and the policy arrives with probability {float(results.learned_arrival):.3f}.",
+        results.world.item(),
+        f"Frontier: from {low} to {high}.",
+        f"Clusters of {results.clustered_goal.size:,} goals: {results.natural.item()} are the most efficient "
+        f"({natural.efficiency.item():.3f}), and keep {bits(natural.relevance.item()):.3f} bits "
+        "about the action.",
+        f"Grid: for arriving within {results.horizon.item()} steps at epsilon {finest.epsilon.item():g}, the "
+        f"policy is in the best state {f'from beta {best[0]:g}' if best.size else 'at no beta'}.",
+        f"Learning: {len(distances) - 1} updates took the telic distance from {distances[0]:.3f} to "
+        f"{distances[-1]:.3f} bits, and the chance of arriving to {results.learned_arrival.item():.3f}.",
     ]
     statuses = {
         part: results[f"{part}_status"].values for part in ("frontier", "cluster", "grid", "learning")

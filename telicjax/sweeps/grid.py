@@ -69,7 +69,7 @@ class Grid:
         return xr.Dataset(variables, coordinates)
 
     def output_dims(self, name: str, shape: tuple[int, ...], dims: Mapping[str, Sequence[str]]) -> list[str]:
-        """The names of one point's output axes. The first is `whole` if it has that length and is not named."""
+        """The names of a point's output axes. The first is `whole` if it has that length and no name."""
         named = [dims[name]] if isinstance(dims.get(name), str) else list(dims.get(name, ()))
         along = (
             self.whole is not None and shape[:1] == (len(self.axes[self.whole]),) and len(named) < len(shape)

@@ -4,9 +4,10 @@ import hashlib
 import heapq
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -44,7 +45,7 @@ def _describe(value: Any) -> Iterator[str | bytes]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _describe(item)
-    elif isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         yield from _describe(jax.random.key_data(value))
     elif hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
@@ -52,9 +53,9 @@ def _describe(value: Any) -> Iterator[str | bytes]:
     elif isinstance(value, set | frozenset):
         yield from sorted(map(str, value))
     elif isinstance(value, jax.tree_util.PyTreeDef):
-        yield str(value.num_leaves)
+        yield str(cast(Any, value).num_leaves)
     else:
-        # Derivative rules and the like are opaque objects, whose printed form holds an address or a file's path.
+        # Derivative rules are opaque objects, whose printed form holds an address or a file's path.
         yield (
             re.sub(r"0x[0-9a-fA-F]+| at \S+:\d+", "", repr(value))
             if _is_plain(value)

@@ -30,7 +30,7 @@ class Store:
         self.chunks, self.results = self.folder / "chunks", self.folder / "results.nc"
 
     def open(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        """Claim the folder, or check that it holds this sweep, and yield its finished points and their values."""
+        """Claim the folder, or check that it holds this sweep; yield its finished points and values."""
         if self.results.exists():
             self._require_ours(load_results(self.results).attrs)
         if not self.chunks.exists():

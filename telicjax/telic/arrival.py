@@ -15,7 +15,7 @@ from telicjax.worlds.tasks import TaskFamily
 
 
 def arrival_experiences(policy: TabularPolicy, tasks: TaskFamily, horizon: int) -> FiniteExperiences:
-    """Two experiences, with feature 0 and 1: not reaching the task's goal within `horizon` actions, and reaching it.
+    """Two experiences, with feature 0 and 1: missing the goal for `horizon` actions, and reaching it.
 
     Goals and starts are drawn from `p(g, s)`, and starting at the goal counts as arriving. A telic distance
     in this feature is the same as it would be over whole episodes.
@@ -39,4 +39,6 @@ def _arrival(policy: TabularPolicy, tasks: TaskFamily, horizon: int) -> FiniteEx
 
     moving = jax.vmap(log_chance)(policy, tasks.weights, tasks.terminal)
     arrived = jnp.minimum(logsumexp(jnp.append(moving, safe_log(jnp.sum(tasks.weights * tasks.terminal)))), 0)
-    return FiniteExperiences(jnp.stack([safe_log(-jnp.expm1(arrived)), arrived]), jnp.arange(2, dtype=arrived.dtype))
+    return FiniteExperiences(
+        jnp.stack([safe_log(-jnp.expm1(arrived)), arrived]), jnp.arange(2, dtype=arrived.dtype)
+    )

@@ -109,7 +109,7 @@ def maximize_dual(
         dual = support(multipliers, lower, upper) - log_partition
         noise = noise_at(multipliers, search.here)
         unhindered = ~failed & (jnp.linalg.norm(move) <= search.radius / 2)
-        # Damping hides the gain from a feature that barely varies, so each must also be close in its own units.
+        # Damping hides the gain from a feature that barely varies, so each must be close in its own units.
         close = jnp.all(met | (jnp.abs(target - mean) <= jnp.sqrt(8 * (jnp.abs(gain) + noise) * variance)))
         floored = (gain <= noise) & (gain >= search.gain / 2)
         # The last step is taken on the model alone, and leaves a gap of third order in its size.

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from telicjax.core.checks import Valid
 from telicjax.core.linear import matmul
 
 
@@ -96,7 +97,7 @@ class AbstractExperiences(eqx.Module):
         """Judge a finished solve. Exact kinds have nothing to add."""
         return Reliability(status)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced values pass the checks that concrete ones passed on construction."""
         return True
 

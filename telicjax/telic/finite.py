@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require, require_finite, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape
 from telicjax.core.information import relative_entropy
 from telicjax.core.linear import einsum, matmul, symmetric
 from telicjax.core.logspace import log_normalize, logsumexp
@@ -83,7 +83,7 @@ class FiniteExperiences(AbstractExperiences):
             else self._with(log_normalize(self.log_probs[::stride]), self.features[::stride])
         )
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         return require_finite("features", self.features) & require(
             lambda xp, log_probs: xp.abs(xp.exp(log_probs).sum() - 1) <= _SUM_TOLERANCE,
             self.log_probs,
@@ -117,7 +117,7 @@ def _careful_cumulants(log_probs: Array, features: Array, multipliers: Array) ->
 
 
 def _tabled_cumulants(log_probs: Array, features: Array, multipliers: Array) -> Cumulants:
-    """The same from one product with a table of `1`, `f` and `f fᵀ` that all lanes share, unless it loses digits."""
+    """The same from one product with a shared table of `1`, `f` and `f fᵀ`, unless that loses digits."""
     padded = jnp.pad(features, ((0, 0), (1, 0)), constant_values=1)
     rows, columns = np.triu_indices(padded.shape[1])
     # Written out, a short product fuses with the exponential, which then stays vectorized.

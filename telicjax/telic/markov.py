@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require, require_count, require_finite, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_count, require_finite, require_shape
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize
 from telicjax.policies.tabular import TabularPolicy
@@ -103,7 +103,7 @@ class MarkovExperiences(AbstractExperiences):
         value, mean, covariance = path_cumulants(self._paths(multipliers), features, self.horizon)
         return Cumulants(value - self._log_normalizer(), mean, covariance)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         acts = require(
             lambda xp, logits, legal: xp.any(legal & (logits > -xp.inf), axis=-1),
             self.policy.logits,

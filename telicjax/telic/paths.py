@@ -70,7 +70,8 @@ def path_cumulants(paths: Paths, features: Float[Array, "K J S"], horizon: int) 
             carry, shares = recursion.step(carry)
             means = [features[k] + (gather(means[k], paths.successors) - extra[k]) for k in range(size)]
             spreads = [gather(spread, paths.successors) for spread in spreads]
-            return carry, *pool(*_stored((shares, means)), spreads), shift + extra
+            shares, means = _stored((shares, means))
+            return carry, *pool(shares, means, spreads), shift + extra
 
         zeros = jnp.zeros_like(last)
         first = (recursion.first, [zeros] * size, [zeros] * len(rows), jnp.zeros(size, last.dtype))

@@ -86,8 +86,8 @@ def telic_distance(
 class _Options(NamedTuple):
     initial: Array | None
     tolerance: Array | None
-    max_steps: Array
-    valid: Array
+    max_steps: Any
+    valid: Any
 
 
 class _Problem(NamedTuple):

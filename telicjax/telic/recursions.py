@@ -91,7 +91,7 @@ class Scaled:
             _least_finite(paths.start.exact_log - start_shift),
         )
         self.least_log_value = _least_finite(last - last_shift)
-        # With no structural zeros a value of 0 is an underflow. The sink is a zero only if nothing reaches it.
+        # With no structural zeros a value of 0 is an underflow. An unreached sink does not count.
         self.dense = jnp.all(last[:-1] > -jnp.inf) & (
             (last[-1] > -jnp.inf) | ~jnp.any(paths.successors[:, :-1] == len(last) - 1)
         )
@@ -135,14 +135,14 @@ def gather(values: Array, index: Array) -> Array:
 
 
 def fold(combine: Any, rows: Array) -> Array:
-    """Reduce the first axis. Written out, a short one fuses with its neighbours, which a reduction does not."""
+    """Reduce the first axis. Written out, a short one fuses with its neighbours; a reduction does not."""
     if len(rows) <= _UNROLLED_EDGES:
         return functools.reduce(combine, (rows[j] for j in range(len(rows))))
     return combine.reduce(rows)
 
 
 def whole(shift: Array) -> Array:
-    """A constant whole number near the shift, or 0 if it is infinite. Whole shifts add up without rounding."""
+    """The shift as a constant whole number, or 0 if infinite. Whole shifts add up without rounding."""
     return jnp.round(_finite(shift))
 
 

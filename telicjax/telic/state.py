@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from telicjax.core.checks import as_float, require, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_shape
 
 
 class TelicState(eqx.Module):
@@ -39,12 +39,12 @@ class TelicState(eqx.Module):
         """Whether expected features lie within the bounds, widened by the tolerance."""
         return jnp.all((moments >= self.lower - tolerance) & (moments <= self.upper + tolerance))
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced bounds pass the checks that concrete ones passed on construction."""
         return _require_bounds(self.lower, self.upper)
 
 
-def _require_bounds(lower: Array, upper: Array) -> Bool[ArrayLike, ""]:
+def _require_bounds(lower: Array, upper: Array) -> Valid:
     return (
         require(lambda _, bound: bound < math.inf, lower, message="lower holds NaN or +inf")
         & require(lambda _, bound: bound > -math.inf, upper, message="upper holds NaN or -inf")

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.checks import (
+    Valid,
     as_float,
     is_traced,
     require,
@@ -68,7 +69,7 @@ class Environment(eqx.Module):
         legal: Bool[ArrayLike, "S A"] | None = None,
         max_successors: int | None = None,
     ) -> Self:
-        """From `p(s'|s, a)`. `done` is `[S]` for states that end the episode on arrival, `[S, A]` or `[S, A, S]`.
+        """From `p(s'|s, a)`. `done` is `[S]`, for states that end the episode, `[S, A]` or `[S, A, S]`.
 
         Concrete transitions are stored sparse. Traced ones keep all `S` successors, or the `max_successors`
         likeliest; if that drops probability, solvers report invalid input.
@@ -126,12 +127,12 @@ class Environment(eqx.Module):
             start = jax.nn.one_hot(start, self.n_states, dtype=self.initial.dtype)
         return type(self)(self.successors, self.probs, start, done=self.done, legal=self.legal)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced values pass the checks that concrete ones passed on construction."""
         return _require_dynamics(self.successors, self.probs, self.initial, self.legal)
 
 
-def _require_outcomes(name: str, probs: Any, legal: Any) -> Bool[ArrayLike, ""]:
+def _require_outcomes(name: str, probs: Any, legal: Any) -> Valid:
     """Rows of illegal actions may be all zero."""
     xp: Any = jnp if is_traced((probs, legal)) else np
     probs = xp.asarray(probs)
@@ -139,7 +140,7 @@ def _require_outcomes(name: str, probs: Any, legal: Any) -> Bool[ArrayLike, ""]:
     return require_distribution(name, xp.where(unused, 1 / probs.shape[-1], probs))
 
 
-def _require_dynamics(successors: Any, probs: Any, initial: Any, legal: Any) -> Bool[ArrayLike, ""]:
+def _require_dynamics(successors: Any, probs: Any, initial: Any, legal: Any) -> Valid:
     states = np.shape(initial)[0]
     return (
         require(

@@ -123,7 +123,9 @@ class GridWorld(eqx.Module):
         open_ = self.kinds != Cell.HOLE
         targets = np.asarray(self.environment.successors).reshape(len(open_), -1)
         sources = np.broadcast_to(np.arange(len(open_))[:, None], targets.shape)
-        moves = csr_array((np.ones(targets.size), (sources.ravel(), targets.ravel())), (len(open_),) * 2)[open_][:, open_]
+        moves = csr_array((np.ones(targets.size), (sources.ravel(), targets.ravel())), (len(open_),) * 2)[
+            open_
+        ][:, open_]
         # Each search bounds every cell's greatest distance. Outlying cells raise the answer and central ones
         # rule out the rest, so taking them in turn needs few searches.
         least, most = np.zeros(open_.sum()), np.full(open_.sum(), np.inf)
