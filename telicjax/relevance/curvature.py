@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from telicjax.core.logspace import safe_divide
 from telicjax.relevance.objective import Objective, Slope
-from telicjax.relevance.process import centre
+from telicjax.relevance.process import centre, sum_over_goals_and_states
 
 
 def preconditioner(
@@ -25,20 +25,22 @@ def preconditioner(
     share = weights * inverse
 
     def pulls(natural: Array) -> list[Array]:
-        weighted = share[None] * probs * natural
-        by_state, by_goal = weighted.sum(2, keepdims=True), weighted.sum(1, keepdims=True)
+        by_state, by_goal = sum_over_goals_and_states(share[None] * probs * natural)
         return [by_state, by_goal, by_goal.sum(2, keepdims=True)]
 
-    def curvature(marginal: Array, axis: int) -> tuple[Array, Array]:
-        own = share[None] * (resistance[None] * probs + weights[None] * (probs - marginal) ** 2)
-        return own.sum(axis, keepdims=True), weights.sum(axis - 1, keepdims=True)[None] * marginal
-
-    by_state, state_mass = curvature(at.marginals.given_state, 2)
-    by_goal, goal_mass = curvature(at.marginals.given_goal, 1)
+    given_state, given_goal = at.marginals
+    spread = (probs - (1 - alpha) * given_state - alpha * given_goal) ** 2
+    by_state, by_goal = sum_over_goals_and_states(
+        share[None] * (resistance[None] * probs + weights[None] * spread)
+    )
+    state_mass, goal_mass = (
+        weights.sum(1)[None, :, None] * given_state,
+        weights.sum(0)[None, None] * given_goal,
+    )
     curvatures = [
         (1 - alpha) * by_state + alpha * state_mass,
         alpha * by_goal + (1 - alpha) * goal_mass,
-        (1 - alpha) * by_state.sum(1, keepdims=True) + alpha * by_goal.sum(2, keepdims=True),
+        by_goal.sum(2, keepdims=True),
     ]
     # The pull itself is the curvature, in the logits, of an action on its way out of use.
     gains = [

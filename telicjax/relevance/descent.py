@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import Outcome, converge
+from telicjax.core.loop import Outcome, converge, when
 from telicjax.core.status import verdict
 from telicjax.relevance.curvature import preconditioner, usual_stiffness
 from telicjax.relevance.objective import Marginals, Objective, Point, Slope, slope
@@ -52,8 +52,10 @@ def descend(
     """Find a local minimum. The residual is the decrease that a full step predicts, over the excess."""
     process = objective.process
     # Below this an action costs nothing that the tolerance can see, yet it can still come back into use.
-    floor = jnp.log(tolerance) - 18 - 2 * jnp.log1p(objective.beta * jnp.max(jnp.abs(process.rewards)))
+    floor = jnp.log(tolerance * jnp.finfo(logits.dtype).eps ** 0.5) - 10
+    floor -= 2 * jnp.log1p(objective.beta * jnp.max(jnp.abs(process.rewards)))
     floor = jnp.maximum(floor, 0.8 * jnp.log(jnp.finfo(logits.dtype).tiny))
+    any_free = jnp.any(process.active & (process.weights == 0)) & (objective.links is not None)
 
     def step(now: _Search) -> tuple[_Search, Array, Array]:
         trial = _line_search(objective, now, floor)
@@ -74,10 +76,10 @@ def descend(
         whole = -jnp.sum(at.probs * natural * direction)
         direction = jnp.clip(direction, -_LONGEST_MOVE, _LONGEST_MOVE)
         residual = jnp.abs(whole) / scale * jnp.maximum(1, stiffness / (_CAUTION * usual))
-        log_probs, improvable = jax.lax.cond(
-            jnp.any(process.active & (process.weights == 0)) & (objective.links is not None),
-            lambda: _act_greedily_where_free(objective, trial, floor),
-            lambda: (trial.log_probs, jnp.zeros_like(residual)),
+        log_probs, improvable = when(
+            any_free,
+            lambda kept: _act_greedily_where_free(objective, at, kept[0], floor),
+            (trial.log_probs, jnp.zeros_like(residual)),
         )
         residual += improvable / scale
         failures = jnp.where(trial.accepted, 0, now.failures + 1)
@@ -117,12 +119,14 @@ def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:
     return jax.lax.while_loop(lambda trial: ~trial.accepted & (trial.tries < _BACKTRACKS), attempt, start)
 
 
-def _act_greedily_where_free(objective: Objective, trial: _Trial, floor: Array) -> tuple[Array, Array]:
+def _act_greedily_where_free(
+    objective: Objective, at: Slope, log_probs: Array, floor: Array
+) -> tuple[Array, Array]:
     """Policy improvement on the pairs of no weight, where information is free, and what it stands to gain."""
-    process, at = objective.process, trial.at
+    process = objective.process
     free, lacking = process.active & (process.weights == 0), shortfall(process, at.values)
     greedy = jnp.maximum(log_softmax(jnp.zeros_like(lacking), process.allowed & (lacking == 0)), floor)
     # Pairs that are never visited count as well, so that they too end up greedy.
     visits = jnp.where(free, at.visits + 1 / free.size, 0)
     gain = objective.beta * jnp.sum(visits * sum_actions(at.probs * lacking))
-    return jnp.where(free[None] & process.allowed, greedy, trial.log_probs), gain
+    return jnp.where(free[None] & process.allowed, greedy, log_probs), gain

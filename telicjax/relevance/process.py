@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize
 from telicjax.relevance.elimination import take
 from telicjax.worlds.graph import Graph
@@ -80,6 +81,14 @@ def sum_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
 def max_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
     """The maximum over the first axis; see `sum_actions`."""
     return functools.reduce(jnp.maximum, x) if len(x) <= _UNROLLED else x.max(0)
+
+
+def sum_over_goals_and_states(
+    x: Float[Array, "A S G"],
+) -> tuple[Float[Array, "A S 1"], Float[Array, "A 1 G"]]:
+    """Both sums, as matrix products: on a CPU, reducing a broadcast is several times slower."""
+    actions, states, goals = x.shape
+    return matmul(x, jnp.ones(goals, x.dtype))[..., None], matmul(jnp.ones((actions, 1, states), x.dtype), x)
 
 
 def log_softmax(logits: Float[Array, "A ..."], allowed: Bool[Array, "A ..."]) -> Float[Array, "A ..."]:

@@ -10,6 +10,8 @@ from telicjax.relevance.objective import Objective, Point, marginals_of
 from telicjax.relevance.process import log_softmax, sum_actions
 
 _DAMPING = 0.5
+_LONGEST_SKIP = 100
+_State = tuple[Point, Array, Array]
 
 
 def update(objective: Objective, probs: Float[Array, "A S G"]) -> tuple[Float[Array, "A S G"], Array, Array]:
@@ -33,21 +35,25 @@ def iterate(
     allowed, weights = objective.process.allowed, objective.process.weights
     floor = 0.8 * jnp.log(jnp.finfo(logits.dtype).tiny)
 
-    def step(state: tuple[Point, Array]) -> tuple[tuple[Point, Array], Array, Array]:
-        log_probs = jnp.where(allowed, jnp.maximum(log_softmax(state[1], allowed), floor), -jnp.inf)
+    def step(state: _State) -> tuple[_State, Array, Array]:
+        _, logits, last_move = state
+        log_probs = jnp.where(allowed, jnp.maximum(log_softmax(logits, allowed), floor), -jnp.inf)
         probs = jnp.exp(log_probs)
         target, prior, values = update(objective, probs)
         # Pairs of no weight count as well, since others pass through them.
-        distance = sum_actions((jnp.exp(target / 2) - jnp.sqrt(probs)) ** 2)
-        residual = 500 * jnp.sum((weights + 1 / weights.size) * distance)
+        move = jnp.sqrt((weights + 1 / weights.size) / 2)[None] * (jnp.exp(target / 2) - jnp.sqrt(probs))
+        size, last_size, overlap = jnp.sum(move**2), jnp.sum(last_move**2), jnp.sum(move * last_move)
+        # Moves that shrink along one line are a geometric series, whose sum skips to the same fixed point.
+        geometric = (overlap / size * overlap / last_size > 0.9999) & (overlap > 0) & (overlap < last_size)
+        length = _DAMPING * jnp.where(
+            geometric, jnp.minimum(last_size / (last_size - overlap), _LONGEST_SKIP), 1
+        )
+        logits = log_probs + length * jnp.where(allowed, target - log_probs, 0)
         information = jnp.sum(weights * sum_actions(probs * jnp.where(allowed, log_probs - prior, 0)))
         utility = jnp.sum(weights * values)
         point = Point(log_probs, values, utility, information - objective.beta * utility)
-        return (
-            (point, _DAMPING * log_probs + (1 - _DAMPING) * target),
-            residual,
-            verdict(residual <= tolerance),
-        )
+        return (point, logits, move), 1000 * size, verdict(1000 * size <= tolerance)
 
-    outcome = converge(step, (Point.unmeasured(logits), logits), max_steps=max_steps, valid=valid)
+    start = (Point.unmeasured(logits), logits, jnp.zeros_like(logits))
+    outcome = converge(step, start, max_steps=max_steps, valid=valid)
     return outcome._replace(state=outcome.state[0])

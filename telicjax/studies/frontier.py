@@ -1,0 +1,146 @@
+"""The alpha × beta surface of relevant information on one map, by both methods."""
+
+from typing import Annotated, Literal
+
+import jax
+import msgspec
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Array
+from matplotlib.figure import Figure
+from matplotlib.ticker import ScalarFormatter
+
+from telicjax.core.information import bits
+from telicjax.core.status import Status
+from telicjax.plots.frontiers import plot_equal_utility, plot_frontier
+from telicjax.plots.grids import plot_cell_values
+from telicjax.relevance.frontier import frontier
+from telicjax.relevance.measures import policy_information
+from telicjax.relevance.relevant_information import MAX_STEPS
+from telicjax.studies.clusters import map_panels, status_names, tally
+from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
+from telicjax.studies.study import Count, Probability, Run
+
+_SCALARS = ["state_information", "goal_information", "information", "utility", "lagrangian", "excess"]
+_NAMES = {"descent": "descent", "self_consistent": "the paper's iteration"}
+
+
+class Config(MapConfig, frozen=True, kw_only=True):
+    """See configs/frontier.toml."""
+
+    max_pairs: Count
+    alphas: Annotated[list[Probability], msgspec.Meta(min_length=1)]
+    betas: Annotated[list[Annotated[float, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
+    methods: Annotated[list[Literal["descent", "self_consistent"]], msgspec.Meta(min_length=1)]
+    max_iterations: Count
+
+
+def compute(config: Config, run: Run) -> xr.Dataset:
+    """Every point's information and utility, and its goal information in each state."""
+    world = load_world(config)
+    tasks = navigation_tasks(world, max(8, config.max_pairs // world.environment.n_states), run)
+    axes, methods = (
+        {"alpha": sorted(set(config.alphas)), "beta": sorted(set(config.betas))},
+        sorted(set(config.methods)),
+    )
+
+    def surface(method: Literal["descent", "self_consistent"]) -> xr.Dataset:
+        max_steps = MAX_STEPS if method == "descent" else config.max_iterations
+
+        def curve(alpha: Array, beta: Array) -> dict[str, Array]:
+            found = frontier(tasks, beta, alpha=alpha, method=method, key=run.key, max_steps=max_steps)
+            parts = jax.lax.map(lambda policy: policy_information(policy, tasks), found.policy)
+            fields = {name: getattr(found, name) for name in [*_SCALARS, "status", "steps"]}
+            return fields | {"synergy": parts.synergy, "by_state": parts.by_state}
+
+        run.say(f"tracing frontiers by {_NAMES[method]}")
+        return run.sweep(method, curve, axes, whole="beta", dims={"by_state": ["state"]}, chunk_size=1)
+
+    surfaces = xr.concat([surface(method) for method in methods], xr.DataArray(methods, dims="method"))
+    return world_dataset(config, world, tasks).merge(surfaces)
+
+
+def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+    """One row for each method, alpha and beta."""
+    table = results[[*_SCALARS, "synergy", "steps"]].to_dataframe(["method", "alpha", "beta"])
+    for name in ("state_information", "goal_information", "information", "synergy"):
+        table[f"{name}_bits"] = bits(table.pop(name))
+    table = table.rename(columns={"lagrangian": "lagrangian_nats", "excess": "excess_nats"})
+    return {"frontier": table.assign(status=status_names(results.status))}
+
+
+def figures(results: xr.Dataset) -> dict[str, Figure]:
+    """The frontiers, the lines of equal utility, and maps of goal information."""
+    return {
+        "frontiers": _frontiers(results),
+        "equal-utility": _equal_utility(results),
+        "goal-information": _maps(results),
+    }
+
+
+def summary(results: xr.Dataset) -> list[str]:
+    """The cost of the best point, and how the methods compare."""
+    first = results.isel(method=0, alpha=0, beta=-1)
+    lines = [
+        str(results.world.item()),
+        f"At alpha {float(first.alpha):g} and beta {float(first.beta):g}, "
+        f"a utility of {float(first.utility):.2f} takes "
+        f"{bits(float(first.goal_information)):.3f} bit of goal information and "
+        f"{bits(float(first.state_information)):.3f} of state information; the synergy is "
+        f"{bits(float(first.synergy)):.3f}.",
+    ]
+    priced = results.excess.sel(beta=np.isfinite(results.beta) & (results.beta > 0))
+    if results.sizes["method"] == 2 and priced.size:
+        ratio = priced.sel(method="self_consistent") / priced.sel(method="descent")
+        lines.append(
+            f"The excess Lagrangian of the paper's iteration is {float(ratio.min()):.2f} to "
+            f"{float(ratio.max()):.2f} times that of descent."
+        )
+    return lines + [
+        tally(results.status.sel(method=m), f"points of {_NAMES[m]}") for m in results.method.values
+    ]
+
+
+def _spread(size: int) -> list[int]:
+    return sorted({0, size // 2, size - 1})
+
+
+def _frontiers(results: xr.Dataset) -> Figure:
+    shown = _spread(results.sizes["alpha"])
+    figure = Figure(figsize=(3.8 * len(shown), 3.6), layout="constrained")
+    for ax, index in zip(figure.subplots(1, len(shown), sharey=True, squeeze=False)[0], shown, strict=True):
+        for method in results.method.values:
+            curve = results.isel(alpha=index).sel(method=method)
+            converged = curve.status.values == Status.CONVERGED
+            plot_frontier(
+                ax, curve.information.values, -curve.utility.values, converged, label=_NAMES[method]
+            )
+        ax.set(title=f"alpha {results.alpha.values[index]:g}", ylabel="mean steps to the goal", yscale="log")
+        ax.yaxis.set_major_formatter(ScalarFormatter())
+        ax.label_outer()
+        ax.legend()
+    return figure
+
+
+def _equal_utility(results: xr.Dataset) -> Figure:
+    figure = Figure(figsize=(6.4, 4.8), layout="constrained")
+    ax, levels = figure.subplots(), float(results.utility.max()) * np.array([1.02, 1.1, 1.3, 1.7, 2.5])
+    for colour, method in enumerate(results.method.values):
+        surface = results.sel(method=method)
+        surface = surface.where(surface.status == Status.CONVERGED)
+        arrays = (surface[name].values for name in ("state_information", "goal_information", "utility"))
+        plot_equal_utility(ax, *arrays, levels, color=f"C{colour}", label=_NAMES[method])
+    ax.set_title("Lines of equal utility, through converged points")
+    ax.legend()
+    return figure
+
+
+def _maps(results: xr.Dataset) -> Figure:
+    shown, surface = _spread(results.sizes["beta"]), results.isel(method=0, alpha=0)
+    figure, axes = map_panels(results, 1, len(shown))
+    for ax, index in zip(axes.flat, shown, strict=True):
+        values = bits(surface.by_state.values[index])
+        plot_cell_values(ax, results.grid.values, values, label="I(G;A|s) (bits)", vmin=0)
+        ax.set_title(f"alpha {float(surface.alpha):g}, beta {surface.beta.values[index]:g}")
+    return figure
