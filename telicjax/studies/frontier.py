@@ -57,13 +57,14 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         run.say(f"tracing frontiers by {_NAMES[method]}")
         return run.sweep(method, curve, axes, whole="beta", dims={"by_state": ["state"]}, chunk_size=1)
 
-    surfaces = xr.concat([surface(method) for method in methods], xr.DataArray(methods, dims="method"))
+    # xarray keeps the name "method" for itself.
+    surfaces = xr.concat([surface(method) for method in methods], xr.DataArray(methods, dims="solver"))
     return world_dataset(config, world, tasks).merge(surfaces)
 
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     """One row for each method, alpha and beta."""
-    table = results[[*_SCALARS, "synergy", "steps"]].to_dataframe(["method", "alpha", "beta"])
+    table = results[[*_SCALARS, "synergy", "steps"]].to_dataframe(["solver", "alpha", "beta"])
     for name in ("state_information", "goal_information", "information", "synergy"):
         table[f"{name}_bits"] = bits(table.pop(name))
     table = table.rename(columns={"lagrangian": "lagrangian_nats", "excess": "excess_nats"})
@@ -81,7 +82,7 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
 
 def summary(results: xr.Dataset) -> list[str]:
     """The cost of the best point, and how the methods compare."""
-    first = results.isel(method=0, alpha=0, beta=-1)
+    first = results.isel(solver=0, alpha=0, beta=-1)
     lines = [
         str(results.world.item()),
         f"At alpha {float(first.alpha):g} and beta {float(first.beta):g}, "
@@ -91,14 +92,14 @@ def summary(results: xr.Dataset) -> list[str]:
         f"{bits(float(first.synergy)):.3f}.",
     ]
     priced = results.excess.sel(beta=np.isfinite(results.beta) & (results.beta > 0))
-    if results.sizes["method"] == 2 and priced.size:
-        ratio = priced.sel(method="self_consistent") / priced.sel(method="descent")
+    if results.sizes["solver"] == 2 and priced.size:
+        ratio = priced.sel(solver="self_consistent") / priced.sel(solver="descent")
         lines.append(
             f"The excess Lagrangian of the paper's iteration is {float(ratio.min()):.2f} to "
             f"{float(ratio.max()):.2f} times that of descent."
         )
     return lines + [
-        tally(results.status.sel(method=m), f"points of {_NAMES[m]}") for m in results.method.values
+        tally(results.status.sel(solver=m), f"points of {_NAMES[m]}") for m in results.solver.values
     ]
 
 
@@ -110,8 +111,8 @@ def _frontiers(results: xr.Dataset) -> Figure:
     shown = _spread(results.sizes["alpha"])
     figure = Figure(figsize=(3.8 * len(shown), 3.6), layout="constrained")
     for ax, index in zip(figure.subplots(1, len(shown), sharey=True, squeeze=False)[0], shown, strict=True):
-        for method in results.method.values:
-            curve = results.isel(alpha=index).sel(method=method)
+        for method in results.solver.values:
+            curve = results.isel(alpha=index).sel(solver=method)
             converged = curve.status.values == Status.CONVERGED
             plot_frontier(
                 ax, curve.information.values, -curve.utility.values, converged, label=_NAMES[method]
@@ -126,8 +127,8 @@ def _frontiers(results: xr.Dataset) -> Figure:
 def _equal_utility(results: xr.Dataset) -> Figure:
     figure = Figure(figsize=(6.4, 4.8), layout="constrained")
     ax, levels = figure.subplots(), float(results.utility.max()) * np.array([1.02, 1.1, 1.3, 1.7, 2.5])
-    for colour, method in enumerate(results.method.values):
-        surface = results.sel(method=method)
+    for colour, method in enumerate(results.solver.values):
+        surface = results.sel(solver=method)
         surface = surface.where(surface.status == Status.CONVERGED)
         arrays = (surface[name].values for name in ("state_information", "goal_information", "utility"))
         plot_equal_utility(ax, *arrays, levels, color=f"C{colour}", label=_NAMES[method])
@@ -137,7 +138,7 @@ def _equal_utility(results: xr.Dataset) -> Figure:
 
 
 def _maps(results: xr.Dataset) -> Figure:
-    shown, surface = _spread(results.sizes["beta"]), results.isel(method=0, alpha=0)
+    shown, surface = _spread(results.sizes["beta"]), results.isel(solver=0, alpha=0)
     figure, axes = map_panels(results, 1, len(shown))
     for ax, index in zip(axes.flat, shown, strict=True):
         values = bits(surface.by_state.values[index])

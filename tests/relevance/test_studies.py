@@ -11,7 +11,7 @@ def test_frontier_study_puts_descent_below_the_papers_iteration(tmp_path):
     run_study("frontier", settings, out=tmp_path, quiet=True)
     results = tx.load_results(tmp_path / "results.nc")
     assert (results.status == tx.Status.CONVERGED).all()
-    assert (results.excess.sel(method="descent") < results.excess.sel(method="self_consistent")).all()
+    assert (results.excess.sel(solver="descent") < results.excess.sel(solver="self_consistent")).all()
     np.testing.assert_allclose(results.by_state.mean("state"), results.goal_information)
     assert len(pd.read_csv(tmp_path / "tables" / "frontier.csv")) == 8
     assert len(list((tmp_path / "figures").glob("*.png"))) == 3
