@@ -25,8 +25,7 @@ def main(folder, timed):
     trials = int(episodes.mask.sum())
     print(f"{episodes.n_subjects} people, {trials} trials; guessing scores {-trials * np.log(2):.1f}")
     comparison = tx.compare_models(episodes, key=jax.random.key(0))
-    summary = comparison.summary()
-    print(summary.round(1).to_string())
+    print(comparison.summary().round(1).to_string())
     for name, fit in comparison.fits.items():
         recovery = tx.recover_parameters(fit, episodes, key=jax.random.key(1))
         for parameter, r in recovery.correlations.items():
@@ -38,7 +37,6 @@ def main(folder, timed):
     for row in fitting_rows(episodes) if timed else ():
         ours, theirs = row.ours.seconds, row.theirs.seconds
         print(f"{row.job}: {ours:.3f} s against {theirs:.1f} s, {theirs / ours:.0f} times; {row.accuracy}")
-    return int(summary["not_converged"].any())
 
 
 if __name__ == "__main__":

@@ -89,7 +89,8 @@ def inference_row(layouts, episodes):
         measure(baseline, repeats=3),
     )
     loss = 1e-3 * np.sum(ours.result.weights**2) - ours.result.log_likelihood_per_step
-    accuracy = f"loss {loss - theirs.result[1]:+.0e}, weights within {np.abs(ours.result.weights - theirs.result[0]).max():.0e}"
+    apart = np.abs(ours.result.weights - theirs.result[0]).max()
+    accuracy = f"loss {loss - theirs.result[1]:+.0e}, weights within {apart:.0e}"
     job = f"infer a goal, {len(layouts)} layouts of {layouts[0].n_states:,} states"
     return Row(job, "eager", ours, "SciPy L-BFGS-B on sparse LU", theirs, accuracy)
 
