@@ -23,7 +23,7 @@ from telicjax.core.loop import Outcome
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult
 
-_RUNGS = 8
+_RUNGS = 4
 
 
 class MultivariateBottleneck(AbstractResult):
@@ -51,7 +51,7 @@ def multivariate_bottleneck(
     n_clusters: int | Mapping[str, int],
     beta: ArrayLike,
     key: PRNGKeyArray,
-    restarts: int = 16,
+    restarts: int = 32,
     tolerance: ArrayLike | None = None,
     max_steps: ArrayLike = 20_000,
     on_failure: OnFailure = "nan",
@@ -70,7 +70,7 @@ def multivariate_bottleneck(
         n_clusters: the size of every bottleneck, or of each by name.
         beta: from 0 to infinity.
         key: seeds the search.
-        restarts: random starts, each annealed up from a different beta.
+        restarts: random starts; half begin at `beta`, and the rest are annealed up to it from below.
         tolerance: on the residual, as in `information_bottleneck`.
         max_steps: the most rounds of updates at any one beta.
         on_failure: the derivative of an unsolved lane, "nan" or "zero".
@@ -151,7 +151,7 @@ def _search(
 
     noise_key, seed_key = jax.random.split(key)
     outcomes, costs = jax.vmap(restart)(
-        jnp.linspace(1, 0, restarts, dtype=beta.dtype),
+        jnp.minimum(1, jnp.linspace(2, 0, restarts, dtype=beta.dtype)),
         jax.random.normal(noise_key, (restarts, len(weights)), beta.dtype),
         jax.random.split(seed_key, (restarts, _RUNGS + 2, len(shapes))),
     )
