@@ -35,7 +35,7 @@ def read_joint(
         layout: `"long"` has a line for each pair, `"wide"` is a matrix with labels on its top and left, and
             `"matrix"` holds numbers only. `"auto"` takes the one that the file must be, or else asks.
         columns: in the long layout, the columns of x, y and their weight. With only two, each line counts
-            once. Pairs that repeat are added up.
+            once. Pairs that repeat are added up. Labels that differ in case are different labels.
     """
     if layout not in ("auto", "long", "wide", "matrix"):
         raise ValueError(f'layout must be "auto", "long", "wide" or "matrix", not {layout!r}')
@@ -52,7 +52,7 @@ def read_joint(
     try:
         cells = read_cells(path, header=False) if cells is None else cells
     except ValueError as error:
-        raise ValueError(named or str(error)) from None
+        raise ValueError(f"{named}; nor is it a matrix: {error}" if named else str(error)) from None
     if layout == "auto" and (layout := _evident_layout(cells, columns)) == "auto":
         raise ValueError(f'{named}; name yours in columns, or set layout to "wide" or "matrix"')
     try:
@@ -115,7 +115,10 @@ def _grid(cells: "pd.DataFrame", *, labelled: bool) -> Joint:
     cells = cells.set_axis(range(1, cells.shape[1] + 1), axis=1)
     body = cells.iloc[1:, 1:] if labelled else cells
     if not body.size:
-        raise ValueError("the table has labels but no numbers")
+        raise ValueError("the table has labels but no numbers; a matrix must start on the first line")
+    marks = "".join(body.fillna("").to_numpy().ravel())
+    if "," in marks and "." in marks:
+        raise ValueError("the numbers hold both commas and points; write them without thousands separators")
     table = np.stack([_weights(body, column) for column in body.columns], axis=1)
     x, y = (cells.iloc[1:, 0], cells.iloc[0, 1:]) if labelled else map(range, table.shape)
     for axis, labels in (("row", x), ("column", y)):

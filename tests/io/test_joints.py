@@ -48,6 +48,7 @@ def test_lines_without_a_weight_count_once(tmp_path):
         (",u,v\na,1,1\na,1,1\n", "label of its own"),
         (",u,Total\na,1,1\n", "sum of the others"),
         ("x,y,p\na,u,0\n", "no positive entry"),
+        (";u;v\na;1,5;1.200\n", "both commas and points"),
         ("", "empty"),
     ],
 )
