@@ -21,7 +21,7 @@ def optimal(world):
 
 
 def against_sib(world, n_clusters, best_known_bits):
-    """The peer gets the stopping rule and restarts that make it 95% sure soonest to come within 0.1%."""
+    """The peer gets the settings and restarts that make it 95% sure soonest to come within 0.1%."""
     policy, tasks = optimal(world)
     goal, rows = 0.999 * best_known_bits, peers.sib_rows(policy)
     ours = measure(lambda: tx.cluster_goals(policy, tasks, n_clusters, key=KEY))
@@ -33,15 +33,15 @@ def against_sib(world, n_clusters, best_known_bits):
         f"{np.sum(tx.bits(np.array(scores)) >= goal)} of {TRIALS} keys come within 0.1% of the best known"
     )
     plans = []
-    for tolerance in (0.02, 0.001):
-        runs = [measure_once(peers.sib_bits, rows, n_clusters, 1, tolerance, seed) for seed in range(TRIALS)]
+    for settings in ({}, {"tol": 0.001}, {"tol": 0.001, "fast_log": True}):
+        runs = [measure_once(peers.sib_bits, rows, n_clusters, 1, settings, seed) for seed in range(TRIALS)]
         hits = sum(run.result >= goal for run in runs)
         restarts = math.ceil(math.log(0.05) / math.log1p(-np.clip(hits, 1, TRIALS - 1) / TRIALS))
-        plans.append((restarts * sum(run.seconds for run in runs), restarts, tolerance, hits))
-    _, restarts, tolerance, hits = min(plans)
+        plans.append((restarts * sum(run.seconds for run in runs), restarts, settings, hits))
+    _, restarts, settings, hits = min(plans, key=lambda plan: plan[0])
     job = f"goal clusters, {tasks.n_goals} goals, {n_clusters} clusters"
     for count, kind in ((restarts, "for 95%"), (10, "its default")):
-        theirs = measure(peers.sib_bits, rows, n_clusters, count, tolerance)
+        theirs = measure(peers.sib_bits, rows, n_clusters, count, settings)
         note = f"{ours_hit}; {hits} of {TRIALS} of its restarts do"
         yield Row(job, "eager", ours, f"sib-clustering, {count} restarts ({kind})", theirs, note)
 

@@ -14,11 +14,11 @@ def sib_rows(policy):
     return scipy.sparse.csr_matrix(np.where(probs < 1e-6, 0, probs).reshape(len(probs), -1))
 
 
-def sib_bits(rows, n_clusters, restarts, tolerance, seed=0):
+def sib_bits(rows, n_clusters, restarts, settings, seed=0):
     from sib import SIB
 
     jobs = -1 if restarts > 1 else 1
-    return SIB(n_clusters, seed, jobs, n_init=restarts, tol=tolerance, fast_log=True).fit(rows).score_
+    return SIB(n_clusters, seed, jobs, n_init=restarts, **settings).fit(rows).score_
 
 
 def embo_lagrangians(joint, betas, **options):
