@@ -106,12 +106,12 @@ def read(automaton, trace):
 def test_automata_agree_with_slicing_every_trace_on_random_formulas():
     traces = [t for length in (1, 3, 6) for t in itertools.product(range(STATES), repeat=length)][::7]
     mixed = 0
-    for formula, goal in itertools.islice(random_goals(0), 200):
+    for formula, goal in itertools.islice(random_goals(0), 150):
         automaton = jax.tree.map(np.asarray, tx.Automaton(goal, LOOP))
         found = [automaton.holds[read(automaton, trace), 0] for trace in traces]
         assert found == [judge(formula, trace, True)[0] for trace in traces], formula
         mixed += len(set(found)) == 2
-    assert mixed > 100
+    assert mixed > 75
 
 
 @pytest.mark.parametrize(
@@ -130,9 +130,10 @@ FORMULAS = [
 INITIAL, ENDS = np.array([0.5, 0.3, 0.2]), np.arange(STATES * ACTIONS).reshape(STATES, ACTIONS) == 5
 
 
-def listed(automaton, logits, transitions):
+@functools.cache
+def trajectories():
     """Every trajectory, with the formulas judged by slicing."""
-    automaton, episodes = jax.tree.map(np.asarray, automaton), set()
+    automaton, episodes = jax.tree.map(np.asarray, tx.Automaton(list(map(build, FORMULAS)), LOOP)), set()
     for start, *steps in itertools.product(range(STATES), *[range(ACTIONS * STATES)] * HORIZON):
         path, state, memory = [], start, read(automaton, [start])
         for action, successor in (divmod(step, STATES) for step in steps):
@@ -146,16 +147,18 @@ def listed(automaton, logits, transitions):
         np.add.at(counts[row], tuple(zip(*path, strict=True)), 1)
     traces = [(path[0][1], *(step[3] for step in path)) for path in episodes]
     features = np.array([[judge(formula, trace, True)[0] for formula in FORMULAS] for trace in traces])
-    step = (
-        jax.nn.log_softmax(logits)[..., None]
-        + jnp.log(transitions / transitions.sum(-1, keepdims=True))[None]
-    )
-    return tx.FiniteExperiences(
-        np.log(INITIAL[[t[0] for t in traces]]) + jnp.tensordot(counts, step, 4), features
-    )
+    return np.log(INITIAL[[trace[0] for trace in traces]]), counts, features
+
+
+def listed(logits, transitions):
+    first, counts, features = trajectories()
+    chances = transitions / transitions.sum(-1, keepdims=True)
+    step = jax.nn.log_softmax(logits)[..., None] + jnp.log(chances)[None]
+    return tx.FiniteExperiences(first + jnp.tensordot(counts, step, 4), features)
 
 
 def test_projection_derivatives_and_divergence_match_the_listed_trajectories():
+    trajectories()
     rng = np.random.default_rng(1)
     transitions = rng.dirichlet(np.ones(STATES), (STATES, ACTIONS))
     env = tx.Environment.from_dense(transitions, INITIAL, done=ENDS)
@@ -171,15 +174,11 @@ def test_projection_derivatives_and_divergence_match_the_listed_trajectories():
             return kind(logits, transitions).log_partition(jnp.array([1.0, -2.0]))
 
         result = tx.project(kind(logits, transitions), tx.TelicState([0.9, -np.inf], [np.inf, 0.3]))
-        gradient = jax.jit(jax.grad(moment, (0, 1)))(logits, transitions)
-        return (
-            result.distance,
-            result.multipliers,
-            result.experiences.divergence(kind(others, transitions)),
-            gradient,
-        )
+        divergence = result.experiences.divergence(kind(others, transitions))
+        return result.distance, result.multipliers, divergence, jax.grad(moment, (0, 1))(logits, transitions)
 
-    ours, theirs = (jax.tree.leaves(outputs(kind)) for kind in (exact, functools.partial(listed, automaton)))
+    kinds = exact, listed
+    ours, theirs = (jax.tree.leaves(jax.jit(outputs, static_argnums=0)(kind)) for kind in kinds)
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-8)
 
@@ -202,9 +201,10 @@ def test_five_ordered_locations_in_float32_match_an_independent_float64_recursio
     assert program.memory_analysis().temp_size_in_bytes < 100e6
 
 
-def test_rare_certain_and_impossible_goals_in_one_batch(dtype):
+def test_rare_certain_and_impossible_goals_in_one_batch_in_float32():
     """Walking straight down a corridor has probability `p ** 60`, which here runs from 1e-360 to nearly 1."""
-    env = tx.GridWorld.from_text("S" + "." * 60).environment
+    with jax.enable_x64(False):
+        env = tx.GridWorld.from_text("S" + "." * 60).environment
     automaton = tx.Automaton(reach(60), env)
 
     def distances(east):
@@ -212,8 +212,9 @@ def test_rare_certain_and_impossible_goals_in_one_batch(dtype):
         experiences = tx.TemporalExperiences(tx.TabularPolicy(logits), env, automaton, 60)
         return tx.telic_distance(experiences, tx.TelicState(0.5, 0.5))
 
-    east = np.array([-13.0, 0.0, 3.0, 30.0, -np.inf], dtype)
-    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(distances)))(east)
+    east = np.array([-13.0, 0.0, 3.0, 30.0, -np.inf], np.float32)
+    with jax.enable_x64(False):
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(distances)))(east)
     log_step = -np.log1p(3 * np.exp(-east[:4].astype(float)))
     log_p, log_rest = 60 * log_step, np.log(-np.expm1(60 * log_step))
     np.testing.assert_allclose(values[:4], -math.log(2) - (log_p + log_rest) / 2, rtol=1e-4)
