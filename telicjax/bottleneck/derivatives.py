@@ -46,9 +46,13 @@ def solve_self_consistent(
     inverse = safe_divide(jnp.ones_like(scale), scale)
 
     def apply(x: Array) -> Array:
-        return scale * ravel_pytree(jacobian(unravel(inverse * x)))[0]
+        return ravel_pytree(jacobian(unravel(x)))[0]
 
-    return unravel(inverse * solve_symmetric(apply, scale * flat))
+    def solver(inward: Array, outward: Array) -> Callable:
+        return lambda matvec, b: outward * solve_symmetric(lambda x: inward * matvec(outward * x), inward * b)
+
+    # The scaled Jacobian is symmetric only at the solution, so second derivatives need its true transpose.
+    return unravel(jax.lax.custom_linear_solve(apply, flat, solver(scale, inverse), solver(inverse, scale)))
 
 
 def _fisher_scale(encoder: Array, mass: Array) -> Array:
