@@ -115,5 +115,7 @@ class Family(eqx.Module):
 
 def _horizon(experiences: Any) -> int:
     """The steps in an experience, looking through wrappers. A kind that states none has one."""
+    if hasattr(experiences, "rollouts"):
+        return experiences.rollouts.mask.shape[-1]
     inner = getattr(experiences, "base", getattr(experiences, "given", None))
     return max(getattr(experiences, "horizon", 1 if inner is None else _horizon(inner)), 1)

@@ -14,7 +14,7 @@ from telicjax.core.loop import Outcome
 from telicjax.core.status import Status, bare
 from telicjax.telic.family import Family
 from telicjax.telic.goals import Goal
-from telicjax.telic.sqp import Search
+from telicjax.telic.sqp_model import Search
 from telicjax.telic.state import TelicState
 
 _DIRECT_SIZE = 48

@@ -14,7 +14,8 @@ from telicjax.core.status import Status
 from telicjax.telic.family import Family
 from telicjax.telic.goals import Goal
 from telicjax.telic.projection import project
-from telicjax.telic.sqp import Bounds, Point, Search, minimize_within, precision
+from telicjax.telic.sqp import minimize_within
+from telicjax.telic.sqp_model import Bounds, Point, Search, precision
 from telicjax.telic.state import TelicState
 
 

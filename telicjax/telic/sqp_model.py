@@ -1,0 +1,140 @@
+"""The quadratic model behind each step of `minimize_within`, and what the search keeps between steps."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from telicjax.core.linear import matmul
+from telicjax.core.logspace import safe_divide
+from telicjax.core.minimize import _MEMORY, _Recent
+from telicjax.telic.dual import model_step
+
+
+class Point(NamedTuple):
+    """The objective and then the `K` bounded values at some parameters, with their gradients.
+
+    `status` is that of any inner solver, and `carry` lets it start warm.
+    """
+
+    x: Float[Array, " N"]
+    values: Float[Array, " 1+K"]
+    jacobian: Float[Array, "1+K N"]
+    status: Int[Array, ""]
+    carry: Any
+
+
+class Bounds(NamedTuple):
+    """`lower <= values <= upper`.
+
+    Attributes:
+        slack: the violation allowed at the end, or 0 for the value's rounding error.
+        leeway: the violation allowed on the way. Finite ones are all widened to the loosest, in the metric.
+    """
+
+    lower: Float[Array, " K"]
+    upper: Float[Array, " K"]
+    slack: Float[Array, " K"]
+    leeway: Float[Array, " K"]
+
+    def violation(self, values: Array) -> Array:
+        """How far each value is outside its bounds."""
+        return jnp.abs(values - jnp.clip(values, self.lower, self.upper))
+
+
+class Search(NamedTuple):
+    """The best point with its multipliers, which are positive on a lower bound, and the solver's memory."""
+
+    point: Point
+    multipliers: Array
+    penalties: Array
+    move: Array
+    radius: Array
+    metric: Array
+    drift: Array  # how far the parameters have moved since the metric was measured
+    stiffness: Array  # the Lagrangian's curvature as a multiple of the metric
+    moves: Array
+    changes: Array  # of the Jacobian, so that past steps can be read with the latest multipliers
+    leeway: Array
+    recent: Array
+    initial: Array
+    gap: Array
+    feasible: Array
+    record: Array
+    idle: Array
+
+
+def precision(dtype: Any) -> float:
+    """The relative error allowed in a bounded value."""
+    return max(32 * float(jnp.finfo(dtype).eps), 1e-11)
+
+
+def _within(move: Array, radius: Array, metric: Array) -> Array:
+    """Shorten a move to the radius, but only clip the parameters that hardly matter."""
+    shares = jnp.minimum(1, radius / jnp.max(jnp.abs(move))) ** jnp.linspace(0, 1, 8, dtype=move.dtype)
+    moves, weights = shares[:, None] * move[None], (metric / metric.max())[None]
+    clipped = jnp.clip(moves, -radius, radius)
+    harmless = jnp.sum(weights * (moves - clipped) ** 2, 1) <= 1e-3 * jnp.sum(weights * moves**2, 1)
+    return clipped[jnp.argmax(harmless)]
+
+
+def plan(search: Search, bounds: Bounds) -> Search:
+    """Solve the quadratic model for the next move and the multipliers."""
+    _, values, jacobian, _, _ = search.point
+    info, metric = jnp.finfo(values.dtype), search.metric
+    # Each row in its own units, since the square of a rare event's gradient would underflow.
+    units = jnp.max(jnp.abs(jacobian), axis=1)
+    units = units.at[0].max(info.eps * search.stiffness * metric.max())
+    units = jnp.where(units > info.tiny / info.eps, units, 1)
+    rows, multipliers = jacobian / units[:, None], search.multipliers * units[1:] / units[0]
+    weights = jnp.append(1, -search.multipliers) / units[0]
+    gradient = rows[0] - matmul(multipliers, rows[1:])
+
+    moves, changes = search.moves, jnp.sum(search.changes * weights[None, :, None], axis=1)
+    overlaps, lengths = jnp.sum(moves * changes, 1), jnp.sum(moves**2 * metric[None], 1)
+    bends = jnp.sum(changes**2 / metric[None], 1)
+    sound = (overlaps > 0.01 * jnp.sqrt(lengths * bends)) & (lengths > 16 * info.eps**2)
+    sound &= jnp.arange(_MEMORY) >= _MEMORY - 2 * len(metric)
+    # A curvature that is not positive restarts the memory, with a softer model.
+    concave = (overlaps <= 0) & (lengths > info.eps)
+    sound &= ~(jnp.cumsum(concave[::-1])[::-1] > 0)
+    stiffness = search.stiffness / units[0]
+    measured = jnp.where(
+        sound[-1], safe_divide(bends[-1], overlaps[-1]), stiffness / jnp.where(concave[-1], 2, 1)
+    )
+    stiffness = jnp.where(stiffness > 0, jnp.clip(measured, stiffness / 30, stiffness * 30), measured)
+    # The second term keeps any one parameter from using up the whole trust radius.
+    root = jnp.sqrt(stiffness * metric + jnp.abs(gradient) / search.radius + info.tiny / info.eps**2)
+    scales = jnp.where(sound, jax.lax.rsqrt(jnp.where(sound, overlaps, 1)), 0)[:, None]
+    memory = _Recent(moves * root[None] * scales, changes / root[None] * scales)
+    solved = jax.vmap(memory.apply)(jnp.concatenate([gradient[None], rows[1:]]) / root[None]) / root[None]
+
+    coupling = matmul(rows[1:], solved[1:].T)
+    coupling += jnp.diag(16 * info.eps * jnp.diagonal(coupling) + info.tiny / info.eps**2)
+    lower, upper = ((bound - values[1:]) / units[1:] for bound in bounds[:2])
+    increase = model_step(coupling, multipliers, -matmul(rows[1:], solved[0]), lower, upper)
+    move = matmul(increase, solved[1:]) - solved[0]
+    gap = jnp.abs(jnp.sum(move * (gradient - matmul(increase, rows[1:])))) * units[0] / 2
+    released = jnp.abs(multipliers + increase) <= 4 * info.eps * jnp.abs(multipliers)
+    multipliers = jnp.where(released, 0, (multipliers + increase) * units[0] / units[1:])
+
+    spread = jnp.linalg.norm(rows[1:] / jnp.sqrt(metric)[None], axis=1) * units[1:]
+    slack = precision(values.dtype) * (jnp.abs(values[1:]) + spread)
+    # A multiplier on a bound that is not touched shows that there is more to gain.
+    facing = jnp.where(multipliers > 0, bounds.lower, jnp.where(multipliers < 0, bounds.upper, values[1:]))
+    unused = jnp.abs(values[1:] - facing)
+    unused = jnp.where(jnp.abs(multipliers) * unused <= 16 * info.eps * jnp.abs(values[0]), 0, unused)
+    missed = jnp.maximum(bounds.violation(values[1:]), unused)
+    short = _within(move, search.radius, metric)
+    # A model that asks for far more than the radius, where it matters, has learned from steps that mislead.
+    misled = jnp.sum(metric * move**2) > 400 * jnp.sum(metric * short**2)
+    return search._replace(
+        multipliers=multipliers,
+        penalties=jnp.maximum(1.5 * jnp.abs(multipliers), (search.penalties + jnp.abs(multipliers)) / 2),
+        move=short,
+        moves=jnp.where(misled, 0, search.moves),
+        stiffness=stiffness * units[0],
+        gap=gap,
+        feasible=jnp.all(missed <= jnp.where(bounds.slack > 0, bounds.slack, slack)),
+    )
