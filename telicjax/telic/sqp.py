@@ -121,7 +121,7 @@ def minimize_within(
         target = jnp.maximum(target, jnp.where(idle >= _PATIENCE // 5, noise, 0))
         # A parameter on its way back from saturation promises little now, and much later.
         settled = (
-            (jnp.max(jnp.abs(search.move)) < 0.25) | (~first & (rise.max() < 0.2)) | (idle >= _PATIENCE // 2)
+            (jnp.max(jnp.abs(search.move)) < 0.25) | (~first & (rise.max() < 0.2)) | (idle >= _PATIENCE - 8)
         )
         status = verdict(search.feasible & settled & (gap <= target), stalled=idle >= _PATIENCE)
         failure = jnp.where(new.status == Status.CONVERGED, Status.INVALID_INPUT, new.status)

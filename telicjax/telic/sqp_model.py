@@ -70,11 +70,11 @@ def precision(dtype: Any) -> float:
     return max(32 * float(jnp.finfo(dtype).eps), 1e-11)
 
 
-def _within(move: Array, radius: Array, metric: Array) -> Array:
-    """Shorten a move to the radius, but only clip the parameters that hardly matter."""
+def _within(move: Array, plain: Array, radius: Array, metric: Array) -> Array:
+    """Shorten a move to the radius, except that parameters which hardly matter take the plain move."""
     shares = jnp.minimum(1, radius / jnp.max(jnp.abs(move))) ** jnp.linspace(0, 1, 8, dtype=move.dtype)
     moves, weights = shares[:, None] * move[None], (metric / metric.max())[None]
-    clipped = jnp.clip(moves, -radius, radius)
+    clipped = jnp.where(jnp.abs(moves) <= 1.001 * radius, moves, jnp.clip(plain, -radius, radius)[None])
     harmless = jnp.sum(weights * (moves - clipped) ** 2, 1) <= 1e-3 * jnp.sum(weights * moves**2, 1)
     return clipped[jnp.argmax(harmless)]
 
@@ -126,7 +126,7 @@ def plan(search: Search, bounds: Bounds) -> Search:
     unused = jnp.abs(values[1:] - facing)
     unused = jnp.where(jnp.abs(multipliers) * unused <= 16 * info.eps * jnp.abs(values[0]), 0, unused)
     missed = jnp.maximum(bounds.violation(values[1:]), unused)
-    short = _within(move, search.radius, metric)
+    short = _within(move, (matmul(increase, rows[1:]) - gradient) / root**2, search.radius, metric)
     # A model that asks for far more than the radius, where it matters, has learned from steps that mislead.
     misled = jnp.sum(metric * move**2) > 400 * jnp.sum(metric * short**2)
     return search._replace(
