@@ -5,9 +5,9 @@ import math
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require, require_finite, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape
 from telicjax.policies.distributions import Normal
 
 
@@ -39,6 +39,6 @@ class GaussianPolicy(eqx.Module):
         """`KL(self || other)` of one action."""
         return Normal(self.mean, self.log_scale).divergence(Normal(other.mean, other.log_scale))
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced values pass the checks that concrete ones passed on construction."""
         return require_finite("mean", self.mean) & require_finite("scale", self.log_scale)

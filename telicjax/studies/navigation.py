@@ -77,7 +77,11 @@ def _compute_setting(config: Config, setting: Setting, run: Run) -> xr.Dataset:
     if middle is None:
         toward = margins([config.left, config.shifted, 0.0], matrices[1, 1])
         best = best_policy(
-            toward, GaussianPolicy(), Goal([1, 0]), delta=setting.delta_bits / bits(1.0), per_step=True
+            toward,
+            GaussianPolicy(),
+            Goal(np.array([1.0, 0.0])),
+            delta=setting.delta_bits / bits(1.0),
+            per_step=True,
         )
         middle, status = (float(best.policy.mean), float(best.policy.scale)), best.status
     rights = [config.right, *[config.shifted] * 3]
@@ -120,7 +124,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     ]
     curves = flat.to_dataframe().dropna(how="all", subset=["bits"]).join(results.delta_bits.to_series())
     costs = _at_epsilon(flat.assign(epsilon=results.epsilon)).drop_vars(["epsilon", "margin"]).to_dataframe()
-    return {"costs": costs[costs.bits.notna() | (costs.status != 0)], "curves": curves}
+    return {"costs": costs.loc[costs.bits.notna() | (costs.status != 0)], "curves": curves}
 
 
 def figures(results: xr.Dataset) -> dict[str, Figure]:
@@ -164,7 +168,7 @@ def _states(one: xr.Dataset) -> Figure:
         cost = jax.vmap(lambda m, s, d=default: GaussianPolicy(m, s).divergence(d))(
             mean.ravel(), scale.ravel()
         )
-        options = {"epsilon": float(one.epsilon), "delta": float(one.delta_bits)}
+        options: dict[str, Any] = {"epsilon": float(one.epsilon), "delta": float(one.delta_bits)}
         plot_policy_plane(ax, means, scales, margins, bits(cost).reshape(mean.shape), **options)
         for colour, region in zip(REGION_COLOURS, _REGIONS[: len(margins)], strict=False):
             point = stage.sel(region=region)

@@ -37,15 +37,17 @@ class Config(StudyConfig, frozen=True, kw_only=True):
 
 def choice(log_odds: Array) -> FiniteExperiences:
     """One choice, whose feature is whether the better option was taken."""
-    return FiniteExperiences(jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds])), [0, 1])
+    return FiniteExperiences(jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds])), np.arange(2))
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     default, state = float(logit(config.start)), TelicState(config.target)
-    deltas, options = np.unique(np.array(config.deltas, float)), {"epsilon": config.epsilon}
+    deltas = np.unique(np.array(config.deltas, float))
     run.say("splitting states")
     splits = [
-        make_controllable(choice, default, [state], delta=d, max_splits=_MAX_WAYPOINTS, **options)
+        make_controllable(
+            choice, default, [state], delta=d, max_splits=_MAX_WAYPOINTS, epsilon=config.epsilon
+        )
         for d in deltas
     ]
     if not all(split.controllable for split in splits):

@@ -5,9 +5,9 @@ import math
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require_distribution, require_shape
+from telicjax.core.checks import Valid, as_float, require_distribution, require_shape
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, logsumexp, normalize, safe_log
 from telicjax.policies.gaussian import GaussianPolicy
@@ -67,7 +67,7 @@ class BanditExperiences(AbstractExperiences):
     def standardized(self) -> Standard:
         return Standard(self, max_distance=self.horizon * self.pull.standardized().max_distance)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         return self.pull.valid()
 
 
@@ -121,7 +121,7 @@ class WalkExperiences(AbstractExperiences):
         cells = FiniteExperiences(log_normalize(gaussian_log_mass(low, high, mean, scale)), inside)
         return Standard(_Ends(cells, slivers), max_distance=cells.standardized().max_distance)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         return self.policy.valid() & self.walk.valid()
 
     def _end(self) -> tuple[Array, Array]:

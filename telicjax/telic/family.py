@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from telicjax.core.checks import as_float, is_traced
+from telicjax.core.checks import Valid, as_float, is_traced
 from telicjax.core.linear import matmul
 from telicjax.telic.experiences import AbstractExperiences, precision_of
 from telicjax.telic.goals import Goal, as_experiences
@@ -108,7 +108,7 @@ class Family(eqx.Module):
         rows = jnp.where(jnp.isfinite(rows) & (rows > info.tiny / info.eps), rows, 0)
         return jnp.where(rows > 0, rows, jnp.where(rows.max() > 0, rows.max(), 1))
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether the origin's experiences pass their checks."""
         return self.experiences_at(self.origin).valid()
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from telicjax.core.checks import as_float, require_finite, require_shape, require_within
+from telicjax.core.checks import Valid, as_float, require_finite, require_shape, require_within
 from telicjax.core.linear import matmul
 from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units
 
@@ -46,7 +46,7 @@ class Goal(eqx.Module):
         """The same experiences with one feature, the goal's value, which is what its bins bound."""
         return MappedExperiences(experiences, self.weights[None])
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced weights pass the check that concrete ones passed on construction."""
         return require_finite("weights", self.weights)
 
@@ -98,7 +98,7 @@ class MappedExperiences(AbstractExperiences):
     def reliability(self, multipliers: Float[Array, " J"], status: Int[Array, ""]) -> Any:
         return self.base.reliability(matmul(multipliers, self.matrix), status)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         return self.base.valid() & require_finite("matrix", self.matrix)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import require_shape
+from telicjax.core.checks import Valid, require_shape
 from telicjax.core.loop import Outcome
 from telicjax.core.status import Status
 from telicjax.telic.family import Family
@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 
     tolerance: Float[Array, ""] | None = None
     max_steps: ArrayLike = 500
-    valid: ArrayLike = True
+    valid: Valid = True
 
     def options(self, dtype: Any) -> dict[str, Any]:
         """As `minimize_within` takes them."""

@@ -3,9 +3,9 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require_count, require_shape, require_within
+from telicjax.core.checks import Valid, as_float, require_count, require_shape, require_within
 from telicjax.worlds.environment import Environment
 
 
@@ -36,6 +36,6 @@ class Bandit(eqx.Module):
         probs = jnp.broadcast_to(self.outcome_probs, shape)
         return Environment(np.broadcast_to(np.arange(2), shape), probs, jnp.array([1, 0], probs.dtype))
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced probabilities pass the check that concrete ones passed on construction."""
         return require_within("win_probs", self.win_probs, 0, 1)

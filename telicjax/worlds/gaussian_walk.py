@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_float, require, require_count, require_shape
+from telicjax.core.checks import Valid, as_float, require, require_count, require_shape
 from telicjax.core.logspace import safe_log
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
@@ -62,7 +62,7 @@ class GaussianWalk(eqx.Module):
             jnp.concatenate([-beyond, edges]), jnp.concatenate([edges, beyond]), inside.astype(ends.dtype)
         )
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced regions pass the check that concrete ones passed on construction."""
         message = "regions must be intervals (low, high) with low below high"
         return require(lambda _, ends: ends[..., 0] < ends[..., 1], self.regions, message=message)
