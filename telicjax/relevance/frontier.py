@@ -34,6 +34,7 @@ def frontier(
     *,
     alpha: ArrayLike = 0.0,
     method: Method = "descent",
+    cold_starts: bool = True,
     key: PRNGKeyArray | None = None,
     tolerance: ArrayLike | None = None,
     max_steps: ArrayLike = MAX_STEPS,
@@ -42,8 +43,9 @@ def frontier(
     """`relevant_information` at every beta, solved from the highest down with warm starts.
 
     Every field has a leading axis for the betas as given, and before it one for alpha if `alpha` is a list.
-    Wherever descent at one beta found a policy that is better at another, it runs again from there, so that
-    information and utility both rise with beta. Betas may include 0 and infinity.
+    Descent also tries a cold start at each beta, since warm ones can stay on a worse branch;
+    `cold_starts=False` halves the work. Wherever one beta's policy is better at another, it runs again from
+    there, so that information and utility both rise with beta. Betas may include 0 and infinity.
     """
     require_shape("betas", betas, ("B",))
     require_shape("alpha", alpha, (), ("alphas",))
@@ -52,11 +54,13 @@ def frontier(
     request = Request.of(tasks, betas, alpha, method, tolerance, max_steps, on_failure)
     betas, habit = as_setting(betas, tasks.rewards.dtype), habits(tasks, 1, key)[0]
 
+    passes = as_setting(1 + (cold_starts and method == "descent"), np.int32)
+
     def curve(alpha: Array) -> RelevantInformation:
         one = dataclasses.replace(request, alpha=alpha)
         xp = jnp if is_traced(betas) else np
         limit = solve_limit(one, xp.isinf(betas).any()) if xp is jnp or np.isinf(betas).any() else None
-        return _curve(one, betas, habit, limit)
+        return _curve(one, betas, habit, limit, passes)
 
     if request.alpha.ndim == 0:
         return curve(request.alpha)
@@ -66,8 +70,10 @@ def frontier(
 
 
 @eqx.filter_jit
-def _curve(request: Request, betas: Array, habit: Array, limit: Outcome[Point] | None) -> RelevantInformation:
-    found = _anneal(request.detached(), jax.lax.stop_gradient(betas), habit)
+def _curve(
+    request: Request, betas: Array, habit: Array, limit: Outcome[Point] | None, passes: Array
+) -> RelevantInformation:
+    found = _anneal(request.detached(), jax.lax.stop_gradient(betas), habit, passes)
 
     def finish(lane: tuple[Array, Outcome[Point]]) -> RelevantInformation:
         beta, outcome = lane
@@ -76,9 +82,11 @@ def _curve(request: Request, betas: Array, habit: Array, limit: Outcome[Point] |
     return jax.lax.map(finish, (betas, found))
 
 
-def _anneal(request: Request, betas: Array, habit: Array) -> Outcome[Point]:
+def _anneal(request: Request, betas: Array, habit: Array, passes: Array) -> Outcome[Point]:
     count, finite = len(betas), jnp.isfinite(betas)
     order = jnp.argsort(jnp.where(finite, -betas, jnp.inf))
+    # The second pass skips the highest beta, which the first started cold.
+    planned = passes * (count - 1) + 1
     base = request.objective(jnp.zeros_like(betas[0]))
 
     def rivals(found: Outcome[Point], tried: Array) -> Array:
@@ -92,15 +100,17 @@ def _anneal(request: Request, betas: Array, habit: Array) -> Outcome[Point]:
     def unfinished(carry: tuple) -> Array:
         visits, found, tried = carry
         beaten = jnp.max(rivals(found, tried)) > jnp.sqrt(request.tolerance) / 10
-        return (visits < count) | (beaten & (visits < 5 * count) & (request.method == "descent"))
+        return (visits < planned) | (beaten & (visits < 6 * count) & (request.method == "descent"))
 
     def visit(carry: tuple) -> tuple:
         visits, found, tried = carry
         again = jnp.divmod(jnp.argmax(rivals(found, tried)), count)
-        target, source = choose(visits < count, (order[visits], order[visits - 1]), again)
+        cold = (visits == 0) | ((visits >= count) & (visits < planned))
+        position = jnp.where(visits < count, visits, visits - count + 1)
+        target, source = choose(visits < planned, (order[position], order[position - 1 + cold]), again)
         objective = dataclasses.replace(base, beta=jnp.where(finite[target], betas[target], 0))
         warm = warm_start(objective, found.state.log_probs[source])
-        logits = jnp.where(visits == 0, cold_start(request, objective, habit), warm)
+        logits = jnp.where(cold, cold_start(request, objective, habit), warm)
         new, old = (
             solve_from(request, objective, logits, finite[target]),
             jax.tree.map(lambda x: x[target], found),

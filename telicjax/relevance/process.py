@@ -44,6 +44,8 @@ class Process(eqx.Module):
     @classmethod
     def of(cls, tasks: TaskFamily) -> Self:
         """From the public layout."""
+        # Otherwise XLA spends seconds folding constants whenever a jitted function closes over the tasks.
+        tasks = jax.lax.optimization_barrier(tasks)
         environment, dtype = tasks.environment, tasks.rewards.dtype
         probs = normalize(environment.probs.astype(dtype))
         ending = jnp.sum(jnp.where(environment.done, probs, 0), -1)

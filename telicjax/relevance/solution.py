@@ -119,9 +119,17 @@ def _solve_hessian(hessian: Callable[[Array], Array], rhs: Array, logits: Array,
     objective, logits = jax.lax.stop_gradient((args[0], logits))
     at = slope(objective, log_softmax(logits, objective.process.allowed))
     step = preconditioner(objective, at, usual_stiffness(at)[1])
-    return solve_symmetric(
-        hessian, rhs, precondition=lambda x: step(centre(safe_divide(x, at.probs), at.probs))
-    )
+    # Actions that are almost never taken have not converged, and their curvature may have either sign. They
+    # move nothing else, so they are left out of the solve and then follow from their own equations.
+    common = at.probs > min(1e-5, float(jnp.finfo(rhs.dtype).eps) ** 0.5)
+
+    def precondition(x: Array) -> Array:
+        return jnp.where(common, step(centre(safe_divide(x, jnp.where(common, at.probs, 0)), at.probs)), 0)
+
+    solved = solve_symmetric(hessian, jnp.where(common, rhs, 0), precondition=precondition)
+    weights = objective.process.weights[None]
+    own = jnp.where(common | (weights == 0), 0, at.probs * (weights + jnp.abs(at.natural)))
+    return solved + safe_divide(rhs - hessian(solved), own)
 
 
 def _fixed_point(probs: Array, args: _Args) -> Array:
