@@ -50,7 +50,7 @@ def summarize_fits(table: "pd.DataFrame") -> "pd.DataFrame":
     scores = ["log_likelihood", "held_out_log_likelihood", "bic"]
     by_model = table.astype(dict.fromkeys(scores, float)).groupby("model", sort=False)
     summary: Any = by_model[scores].agg(lambda column: column.sum(skipna=False))
-    fitted = table[(table["n_trials"] > 0) & np.isfinite(table["bic"])]
+    fitted: Any = table[(table["n_trials"] > 0) & np.isfinite(table["bic"])]
     winners = fitted.sort_values("bic", kind="stable").drop_duplicates("subject")["model"]
     summary["best_for"] = winners.value_counts().reindex(summary.index, fill_value=0)
     summary["not_converged"] = by_model["status"].agg(lambda status: int((status != "converged").sum()))

@@ -13,7 +13,7 @@ from telicjax.behavior.likelihood import task_size
 from telicjax.core.checks import as_float, is_traced, require_finite, require_shape
 from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
-from telicjax.core.status import AbstractResult, Status
+from telicjax.core.status import AbstractResult
 from telicjax.relevance.one_step import one_step_frontier
 from telicjax.worlds.episodes import Episodes
 
@@ -85,8 +85,8 @@ def _measure(
     actions: Any,
     rewards: Any,
     given: Array | None,
-    block: Array,
-    groups: Array,
+    block: Any,
+    groups: Any,
     sizes: tuple[int, int],
     shape: tuple[int, int],
     method: Estimator,
@@ -125,8 +125,9 @@ def _measure(
     cell, complexity = (groups[:, 0], groups[:, 1]), estimate_information(counts, method=method)
     report, curves = jax.vmap(frontier)(counts, values, jnp.nan_to_num(complexity))
     reward = earned.sum((1, 2)) / jnp.maximum(trials, 1)
-    return PolicyComplexity(
-        *(jnp.full(shape, Status.CONVERGED, part.dtype).at[cell].max(part) for part in report),
+    fields = (
+        *(jnp.zeros(shape, part.dtype).at[cell].max(part) for part in report),
         *map(mean, (complexity, reward, *curves)),
         jnp.zeros(shape, jnp.int32).at[cell].add(trials.astype(jnp.int32)),
     )
+    return PolicyComplexity(*fields)

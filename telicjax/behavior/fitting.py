@@ -207,7 +207,7 @@ def _fit(
         parameters = {name: jnp.where(known, value[0], jnp.nan) for name, value in parameters.items()}
         return status, residual.max(), steps[0], parameters, likelihood[0], unseen.sum(), total
 
-    *report, parameters, likelihood, unseen, total = jax.vmap(fit_subject)(
+    status, residual, steps, parameters, *scores = jax.vmap(fit_subject)(
         jnp.arange(len(trials.states)), trials
     )
-    return ModelFit(*report, model.replace(**parameters), parameters, likelihood, unseen, total)
+    return ModelFit(status, residual, steps, model.replace(**parameters), parameters, *scores)

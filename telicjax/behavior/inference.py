@@ -131,7 +131,7 @@ def policy_log_probs(policy: TabularPolicy, episodes: Episodes, env: Layouts) ->
 class _Setting(NamedTuple):
     stack: Stack
     discount: Array
-    log_default: Array
+    log_default: Any
     valid: Array
 
 

@@ -95,7 +95,7 @@ def task_size(episodes: Episodes, n_states: int | None, n_actions: int | None) -
     return size("state", n_states, episodes.states), size("action", n_actions, episodes.actions)
 
 
-def require_parameters(model: AbstractLearner, subjects: int) -> Bool[ArrayLike, ""]:
+def require_parameters(model: AbstractLearner, subjects: int) -> Any:
     """`require` that each parameter is within its bounds, for everyone or for each subject."""
     if not isinstance(model, AbstractLearner):
         raise ValueError(f"model must be an instance of AbstractLearner, such as QLearner(), not {model!r}")
@@ -173,7 +173,7 @@ def _simulate(model: Any, odds: Array, states: Array, mask: Array, subject: Arra
             action = jnp.where(trial.actions < 0, -1, action)
             return action, reward, (action, reward)
 
-        return run_trials(of_subject(model, who), trials, odds.shape, play)
+        return run_trials(of_subject(model, who), trials, (odds.shape[0], odds.shape[1]), play)
 
     trials = Trials(states, jnp.where(mask, 0, -1), jax.random.uniform(key, (*states.shape, 2)))
     return jax.vmap(episode)(jnp.broadcast_to(odds, (len(states), *odds.shape[1:])), trials, subject)

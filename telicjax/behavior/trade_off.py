@@ -164,4 +164,5 @@ def _fit(loss: _Loss, valid: Array, max_steps: Array, on_failure: OnFailure) -> 
     found = jax.tree.map(lambda leaf: jnp.where(report[0] == Status.INVALID_INPUT, jnp.nan, leaf), found)
     parameters, value, policy = implicit(_RULE, found, point.x, loss, status=report[0], on_failure=on_failure)
     total = loss.seen.counts.sum()
-    return TradeOffFit(*report, *parameters, policy, -value * total, total)
+    (status, residual, steps), (beta, alpha, lapse) = report, parameters
+    return TradeOffFit(status, residual, steps, beta, alpha, lapse, policy, -value * total, total)

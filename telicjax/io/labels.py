@@ -84,7 +84,7 @@ def suspect(labels: Sequence[Label], counts: Int[np.ndarray, " labels"]) -> tupl
             rare, common = sorted((i, twin), key=lambda j: counts[j])
             return rare, f"may be another spelling of {labels[common]!r}"
     usual = [str(labels[i]) for i in np.argsort(-counts)[:20] if counts[i] >= _TYPO_RARITY * counts.min()]
-    rarest = str(labels[np.argmin(counts)])
+    rarest = str(labels[int(np.argmin(counts))])
     if rarest.isalpha() and (near := difflib.get_close_matches(rarest, usual, 1, 0.7)):
         return int(np.argmin(counts)), f"may be another spelling of {near[0]!r}"
     if numeric.any() and not numeric.all():

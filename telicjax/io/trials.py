@@ -133,7 +133,7 @@ def _rewards(table: "pd.DataFrame", column: Any, answered: np.ndarray, missing: 
     codes, distinct = table[column].factorize()
     known = answered & ~np.array([*(as_label(value) in missing for value in distinct), True])[codes]
     rewards = np.full(len(table), np.nan)
-    rewards[known] = numbers(table[known], column)
+    rewards[known] = numbers(table.loc[known], column)
     return rewards
 
 

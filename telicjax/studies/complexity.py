@@ -115,7 +115,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     subjects = results[[*_MEASURES, "n_trials", "converged"]].to_dataframe(["subject", "condition"])
     return {
         "conditions": intervals(_MEASURES),
-        "subjects": subjects[subjects["n_trials"] > 0].rename(columns=units),
+        "subjects": subjects.loc[subjects["n_trials"] > 0].rename(columns=units),
         "trials": intervals(tuple(_CURVES)),
         "dropped": results[["dropped"]].to_dataframe(),
     }

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import msgspec
@@ -130,7 +130,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         raise ValueError(f"{error}; check the settings origin, episode and bump") from None
 
     run.say("inferring the goal from all paths, then from each half to score the other")
-    options = {"discount": config.discount, "regularization": config.regularization}
+    options: dict[str, Any] = {"discount": config.discount, "regularization": config.regularization}
     fit = infer_goal(episodes, layouts, **options)
     half = np.asarray(episodes.subject if episodes.n_subjects > 1 else np.arange(len(episodes))) % 2
     steps, held_out, failures = np.asarray(episodes.mask).sum(1), np.full(len(episodes), np.nan), 0
@@ -166,7 +166,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     names = [name for name in ("weight", "simulated", "visits", "grid") if name in results]
     cells = results[names].to_dataframe(["row", "column"]).reset_index()
     cells.insert(0, "cell", cells.index + results["row"].values[0])
-    cells = cells[cells.pop("grid") != Cell.WALL].sort_values("weight", ascending=False, kind="stable")
+    cells = cells.loc[cells.pop("grid") != Cell.WALL].sort_values("weight", ascending=False, kind="stable")
     subjects = results[["steps", "dropped", "held_out", "random_walk"]].to_dataframe().astype({"steps": int})
     scores = {name: f"{name}_log_likelihood" for name in ("held_out", "random_walk")}
     return {"weights": cells.reset_index(drop=True), "subjects": subjects.rename(columns=scores)}
@@ -199,7 +199,6 @@ def summary(results: xr.Dataset) -> list[str]:
     if failures := results["held_out_failures"].item():
         lines.append(f"{failures} of the two held-out fits did not converge.")
     if "simulated" in cells:
-        lines.append(
-            f"Correlation with the simulated weights: {cells['weight'].corr(cells['simulated']):.2f}."
-        )
+        correlation = np.corrcoef(cells["weight"], cells["simulated"])[0, 1]
+        lines.append(f"Correlation with the simulated weights: {correlation:.2f}.")
     return lines

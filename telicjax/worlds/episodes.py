@@ -73,24 +73,26 @@ class Episodes(eqx.Module):
         """
         if states is None and actions is None:
             raise ValueError("give states, actions or both")
-        require_shape(*(("actions", actions) if states is None else ("states", states)), ("E", "T"))
-        shape = np.shape(actions if states is None else states)
+        first: Any = actions if states is None else states
+        require_shape("actions" if states is None else "states", first, ("E", "T"))
+        shape = np.shape(first)
         for name, value in (("actions", actions), ("rewards", rewards), ("mask", mask)):
             if value is not None:
                 require_shape(name, value, shape)
         xp: Any = jnp if is_traced((states, actions, rewards, mask)) else np
         labels = labels._replace(state=(0,)) if states is None else labels
-        mask = xp.ones(shape, bool) if mask is None else xp.asarray(mask, bool)
-        states = _codes("states", xp.where(mask, 0 if states is None else xp.asarray(states), np.int8(-1)))
+        seen: Any = xp.ones(shape, bool) if mask is None else xp.asarray(mask, bool)
+        codes = _codes("states", xp.where(seen, 0 if states is None else xp.asarray(states), np.int8(-1)))
+        taken = codes
         if actions is not None:
-            actions = _codes("actions", xp.where(mask & (states >= 0), xp.asarray(actions), np.int8(-1)))
+            taken = _codes("actions", xp.where(codes >= 0, xp.asarray(actions), np.int8(-1)))
         if rewards is not None:
-            rewards = xp.where((states if actions is None else actions) >= 0, xp.asarray(rewards), 0)
-            require_finite("rewards", rewards)
+            rewards = earned = xp.where(taken >= 0, xp.asarray(rewards), 0)
+            require_finite("rewards", earned)
         # Data known in advance stay so inside jit, where their sizes and checks are still needed.
         with jax.ensure_compile_time_eval():
-            self.states = jnp.asarray(states)
-            self.actions = None if actions is None else jnp.asarray(actions)
+            self.states = jnp.asarray(codes)
+            self.actions = None if actions is None else jnp.asarray(taken)
             self.rewards = None if rewards is None else as_float(rewards)
             self.subject, subjects = _group("subject", subject, labels.subject, shape[0])
             self.condition, conditions = _group("condition", condition, labels.condition, shape[0])
