@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from telicjax.core.checks import require_count
 from telicjax.core.implicit import detach
+from telicjax.core.random import uniforms
 from telicjax.policies.acting import acting_in
 from telicjax.policies.distributions import AbstractCategorical, entry, pick, thresholds
 from telicjax.telic.scores import policy_score
@@ -107,7 +108,7 @@ def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray
     # Drawing all uniform numbers at once is far cheaper than making a key for each decision.
     numbered = isinstance(example, AbstractCategorical)
     noise = (
-        jax.random.uniform(action_key, (horizon, size), dtype)
+        uniforms(action_key, (horizon, size), dtype)
         if numbered
         else jax.random.split(action_key, (horizon, size))
     )
@@ -160,7 +161,7 @@ def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tupl
         outcome = pair * slots + pick(outcomes, pair, luck)
         return entry(env.successors, outcome), entry(env.done, outcome)
 
-    luck = jax.random.uniform(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
+    luck = uniforms(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
     return (lambda luck: pick(starts, 0, luck), move, lambda state: state), jnp.broadcast_to(luck, shape)
 
 

@@ -1,0 +1,33 @@
+"""Uniform numbers in bulk."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def uniforms(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "..."]:
+    """Up to 2³² numbers in [0, 1), which in float32 are those of `jax.random.uniform`; float64 gets 32 bits.
+
+    On a CPU JAX runs the same cipher as a loop over whole arrays, several times more slowly.
+    """
+    counts = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    words = _threefry(jax.random.key_data(key)[-2:], counts)
+    bits = min(jnp.finfo(dtype).nmant, 32)
+    return (words >> (32 - bits)).astype(dtype) * 2.0**-bits
+
+
+def _threefry(key: UInt32[Array, " 2"], counts: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """Threefry-2x32 of `(0, count)` with its words combined, written out so that it fuses into one pass."""
+    keys = key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(0x1BD11BDA)
+    first, second = keys[0], counts + keys[1]
+    for group in range(1, 6):
+        for distance in _ROTATIONS[(group - 1) % 2]:
+            first = first + second
+            second = ((second << distance) | (second >> (32 - distance))) ^ first
+        first, second = first + keys[group % 3], second + keys[(group + 1) % 3] + group
+    return first ^ second
