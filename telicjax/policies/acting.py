@@ -144,7 +144,7 @@ class _Table(AbstractPolicy):
         row, inside = jnp.int32(0), True
         for i, length in zip(index, shape, strict=True):
             row, inside = row * length + i.astype(jnp.int32), inside & (i >= 0) & (i < length)
-        return TableRow(
+        return TableRow(  # pyright: ignore[reportCallIssue]
             self.log_probs.reshape(-1, size), self.edges.reshape(-1, size), jnp.where(inside, row, -1)
         )
 

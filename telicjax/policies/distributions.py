@@ -57,7 +57,7 @@ class Categorical(AbstractCategorical):
         if len(self.log_probs) > _UNROLLED_CHOICES:
             return pick(thresholds(self.probs), 0, uniform)
         *edges, total = itertools.accumulate(self.probs)
-        return sum((edge <= uniform * total for edge in edges), jnp.int32(0))
+        return sum((edge <= uniform * total for edge in edges), jnp.int32(0))  # pyright: ignore[reportReturnType]
 
     def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
         if len(self.log_probs) > _UNROLLED_CHOICES:
@@ -73,7 +73,7 @@ class TableRow(AbstractCategorical):
     row: Int[Array, ""]
 
     @property
-    def log_probs(self) -> Float[Array, " A"]:
+    def log_probs(self) -> Float[Array, " A"]:  # pyright: ignore[reportIncompatibleVariableOverride]
         return jnp.where(self.row < 0, jnp.nan, self.table[self.row])
 
     def quantile(self, uniform: Float[Array, ""]) -> Int[Array, ""]:

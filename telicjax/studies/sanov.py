@@ -96,7 +96,7 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
         state = state.squeeze("margin")
         label = f"P ≥ {float(state['bound']):.2f}, D = {float(state['distance']):.3g} nats"
         plot_landing_frequency(
-            sampled, state["size"], state["landed"], sets, float(state["distance"]), label=label
+            sampled, state["size"].values, state["landed"].values, sets, float(state["distance"]), label=label
         )
         sampled.plot(state["size"], np.exp(state["log_exact"]), color="0.5", linewidth=0.7)
         rates.semilogx(state["long_size"], _rate_ratio(state), "o-", markersize=4)

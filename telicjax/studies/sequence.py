@@ -1,5 +1,6 @@
 """Do telic learners beat reward learners on sparse ordered visits, and adapt faster when a location moves?"""
 
+import itertools
 from typing import Annotated
 
 import jax
@@ -131,11 +132,12 @@ def summary(results: xr.Dataset) -> list[str]:
         f"Figures are mean updates to reach {float(results['criterion'])} over "
         f"{results.sizes['seed']} seeds, with 95% margins; a failure counts as {int(results['budget'])}."
     ]
-    for (kind, phase), rows in differences.groupby(["kind", "phase"], sort=False):
+    for kind, phase in itertools.product(KINDS, PHASES):
+        rows = differences.xs(kind).xs(phase)
         updates = either.sel(kind=kind, phase=phase)
         others = ", ".join(
             f"{name} {extra:+.1f} ± {margin:.1f} ({_verdict(extra, margin)})"
-            for (*_, name), extra, margin in rows.itertuples()
+            for name, extra, margin in rows.itertuples()
         )
         failures = int((updates >= results["budget"]).sum())
         lines.append(

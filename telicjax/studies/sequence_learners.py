@@ -105,7 +105,7 @@ def train(
             gradient = jnp.where(learner == LEARNERS.index("normalized reward"), unit, gradient)
             scaled, memory = _ADAM.update(gradient, memory)
             done = chance >= config.criterion
-            logits += jnp.where(done, 0, rate * jnp.where(adam, scaled, gradient))
+            logits += jnp.where(done, 0, rate * jnp.where(adam, jnp.asarray(scaled), gradient))
             return (logits, memory, step + 1, jnp.where(step == 0, chance, first)), chance, verdict(done)
 
         start = (logits, _ADAM.init(logits), jnp.int32(0), jnp.zeros((), logits.dtype))

@@ -93,7 +93,7 @@ def _absorption_jvp(merges: int, horizon: int, primals: tuple, tangents: tuple) 
     start = (chain.start, inward[0], jnp.zeros_like(chain.start), jnp.zeros_like(chain.weights))
     (_, moved, visits, flows), _ = jax.lax.scan(step, start, arrivals, reverse=True)
     gradient = Chain(flows, visits, read(moved) if horizon else chain.start, values)
-    return jnp.sum(chain.start * values), sum(jax.tree.leaves(jax.tree.map(_dot, gradient, tangents[0])))
+    return jnp.sum(chain.start * values), jnp.stack(jax.tree.map(_dot, gradient, tangents[0])).sum()
 
 
 def _transposed(reads: Array, merges: int) -> Callable[[Array], Array]:

@@ -122,9 +122,10 @@ class _Batch(NamedTuple):
 
 def _task(env: World, features: Any, horizon: int, state: TelicState, n_samples: int, progress: Any) -> _Task:
     horizon, n_samples = require_sampling(env, horizon, n_samples, least=4)
+    task = _Task(env, as_features(features, env), horizon, state, n_samples, progress)
     if progress is not None and not callable(progress):
         raise ValueError("progress must be a function of one episode")
-    return _Task(env, as_features(features, env), horizon, state, n_samples, progress)
+    return task
 
 
 @eqx.filter_jit

@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from telicjax.core.checks import is_traced, require
+from telicjax.core.checks import Valid, is_traced, require
 from telicjax.policies.distributions import entry
 from telicjax.telic.temporal import Letter, TemporalGoal, Verdict
 from telicjax.worlds.environment import Environment
@@ -132,7 +132,7 @@ class Automaton(eqx.Module):
                 f"the limit is {MAX_PRODUCT_OUTCOMES:,}. SampledExperiences has no such limit"
             )
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         """Whether traced places pass the check that concrete ones passed on construction."""
         return True if self.labels is None else require(lambda _, x: x >= 0, self.labels, message="bad place")
 
@@ -208,7 +208,9 @@ def _require_size(states: int, letters: int) -> None:
         )
 
 
-def _explore(goals: Sequence[TemporalGoal], letters: list[Letter]) -> tuple[np.ndarray, ...]:
+def _explore(
+    goals: Sequence[TemporalGoal], letters: list[Letter]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Number the monitors' joint states as they are found, and then move the final ones to the end."""
     numbers: dict[tuple, int] = {}
     states: list[tuple] = []

@@ -23,7 +23,7 @@ class AutomatonPolicy(AbstractConditionedPolicy):
     automaton: Automaton
 
     @property
-    def n_contexts(self) -> int:
+    def n_contexts(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.automaton.n_states
 
     def first_record(self, observation: PyTree) -> Int[Array, ""]:
@@ -54,7 +54,7 @@ class TelicStatePolicy(AbstractConditionedPolicy):
     step_features: Callable[[PyTree, Array, PyTree], Float[ArrayLike, "*K"]] = eqx.field(static=True)
 
     @property
-    def n_contexts(self) -> int:
+    def n_contexts(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return len(self.representation) + 1
 
     def first_record(self, observation: PyTree) -> Float[Array, " K"]:

@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Float
 
-from telicjax.core.checks import as_float, is_traced, require, require_count, require_shape
+from telicjax.core.checks import Valid, as_float, is_traced, require, require_count, require_shape
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import logsumexp, normalize
 from telicjax.policies.acting import tabulate
@@ -86,7 +86,7 @@ class TemporalExperiences(AbstractExperiences):
             raise ValueError("other must be TemporalExperiences of the same goals")
         return _divergence(self, other)
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         acts = require(
             lambda xp, logits, legal: xp.any(xp.broadcast_to(legal, logits.shape) & (logits > -xp.inf), -1),
             self.policy.logits,

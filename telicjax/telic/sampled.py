@@ -7,9 +7,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.core.checks import as_float, require, require_finite, require_shape, require_within
+from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape, require_within
 from telicjax.core.implicit import detach
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, logsumexp, safe_divide, weighted
@@ -132,7 +132,7 @@ class SampledExperiences(AbstractExperiences):
             jnp.where(unseen, 0, effective),
         )
 
-    def valid(self) -> Bool[ArrayLike, ""]:
+    def valid(self) -> Valid:
         message = "policy or env gave NaN, an observation outside its inputs, or no legal action"
         return require(
             lambda xp, w: xp.all(w < xp.inf) & xp.any(w > -xp.inf), self.log_weights, message=message
@@ -156,7 +156,7 @@ def as_features(features: Any, env: World) -> Callable[[Rollouts], Any]:
 def remembering(policy: Any, features: Any) -> Any:
     """A table with one more axis has the memory of the goals' automaton, as in `TemporalExperiences`."""
     if isinstance(policy, TabularPolicy) and policy.logits.ndim == 3 and isinstance(features, Automaton):
-        return AutomatonPolicy(policy, features)
+        return AutomatonPolicy(policy, features)  # pyright: ignore[reportCallIssue]
     return policy
 
 

@@ -115,10 +115,7 @@ def _require_goal(goal: Any) -> TemporalGoal:
     return goal
 
 
-_node = dataclasses.dataclass(frozen=True, eq=False)
-
-
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Reach(TemporalGoal):
     place: Any
 
@@ -138,7 +135,7 @@ class _Reach(TemporalGoal):
         yield self.place
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Not(TemporalGoal):
     goal: TemporalGoal
 
@@ -159,7 +156,7 @@ class _Not(TemporalGoal):
         return self.goal.places()
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class _All(TemporalGoal):
     parts: tuple[TemporalGoal, ...]
 
@@ -183,7 +180,7 @@ class _All(TemporalGoal):
         return (place for part in self.parts for place in part.places())
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Within(TemporalGoal):
     goal: TemporalGoal
     steps: int
@@ -205,7 +202,7 @@ class _Within(TemporalGoal):
         return self.goal.places()
 
 
-@_node
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Sequence(TemporalGoal):
     stages: tuple[TemporalGoal, ...]
     retries: tuple[bool, ...]
