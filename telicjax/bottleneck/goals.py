@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -53,7 +54,8 @@ class GoalClusters(AbstractResult):
     @property
     def efficiency(self) -> Float[Array, "*K"]:
         """`I(G;C) / log |C|`, the share of the bottleneck's capacity in use; 0 for one cluster."""
-        return safe_divide(self.complexity, jnp.log(self.n_clusters.astype(self.complexity.dtype)))
+        capacity = jnp.log(self.n_clusters.astype(self.complexity.dtype))
+        return jnp.minimum(safe_divide(self.complexity, capacity), 1)
 
 
 class EfficiencyCurve(GoalClusters):
@@ -166,14 +168,14 @@ def _source(
 @eqx.filter_jit
 def _hard_clusters(
     problem: tuple,
-    sizes: Int[Array, "*K"],
+    sizes: Int[ArrayLike, "*K"],
     width: int,
     key: PRNGKeyArray,
     restarts: int,
     max_steps: Array,
     on_failure: OnFailure,
-) -> GoalClusters:
-    source, valid = _source(*problem)
+) -> Any:
+    (source, valid), sizes = _source(*problem), jnp.asarray(sizes)
 
     def one_size(size: Array) -> tuple[Array, ...]:
         found, _ = find_partition(

@@ -20,6 +20,8 @@ _TRIAL_ROUNDS = 6
 _FINAL_ROUNDS = 40
 # A restart is waited for if this many rounds at its present pace would put it ahead.
 _PATIENCE = 6
+# Clusters of a few items overshoot when all move at once; up to this size, every restart moves exactly.
+_SMALL_TABLE = 2**12
 
 
 def find_partition(
@@ -39,8 +41,12 @@ def find_partition(
     merge_key, seed_key = jax.random.split(key)
     moves, coarse = Moves.of(source, width, size), merge_contexts(source, width, merge_key)
     labels = seed_partitions(coarse, width, size, restarts, seed_key)
-    rounds = _FINAL_ROUNDS if coarse is source else _TRIAL_ROUNDS
-    labels, scores = _move_together(Moves.of(coarse, width, size), labels, rounds)
+    if source.joint.size * width <= _SMALL_TABLE:
+        labels = jax.vmap(lambda start: _move_exactly(moves, start, _FINAL_ROUNDS, valid).state)(labels)
+        scores = jax.vmap(moves.score)(jax.vmap(moves.sums)(labels))
+    else:
+        rounds = _FINAL_ROUNDS if coarse is source else _TRIAL_ROUNDS
+        labels, scores = _move_together(Moves.of(coarse, width, size), labels, rounds)
     finalists = labels[_best_distinct(jax.vmap(moves.members)(labels), scores, size)]
     best = finalists[0]
     if coarse is not source:
@@ -78,7 +84,7 @@ def _move_together(moves: Moves, labels: Int[Array, "R X"], rounds: int) -> tupl
     def going_on(idle: Array, count: Array) -> Array:
         return (idle < 2) & (count <= rounds)
 
-    start = (labels, labels, jnp.full(len(labels), -jnp.inf, moves.rows.dtype), 0, 0)
+    start = (labels, labels, jnp.full(len(labels), -jnp.inf, moves.rows.dtype), jnp.int32(0), jnp.int32(0))
     return jax.lax.while_loop(lambda carry: going_on(*carry[3:]), one_round, start)[1:3]
 
 

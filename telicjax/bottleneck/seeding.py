@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.bottleneck.source import Source
+from telicjax.bottleneck.source import Source, table_information
 from telicjax.core.linear import einsum, matmul
 from telicjax.core.logspace import normalize
+from telicjax.core.loop import when
 
 _CANDIDATES = 3
 
@@ -19,7 +20,16 @@ def seed_partitions(
     """`count` partitions of the items into `size <= width` clusters; `size` may be traced."""
     draws = jax.random.uniform(key, (count, width, _CANDIDATES), source.joint.dtype)
     table = source.joint.reshape(len(source.joint), -1)
-    return jax.vmap(lambda draws: _spread(table, size, draws))(draws)
+    labels = jax.vmap(lambda draws: _spread(table, size, draws))(draws)
+    if source.joint.shape[1] == 1:
+        return labels
+
+    def shuffle_half(labels: Array) -> Array:
+        shuffled = jax.random.uniform(jax.random.fold_in(key, 1), labels.shape, jnp.float32) * size
+        return jnp.where(jnp.arange(count)[:, None] % 2 == 1, shuffled.astype(jnp.int32), labels)
+
+    # Items met in different contexts, as on a disconnected map, look far apart but can share a cluster.
+    return when(table_information(source.joint.sum(2)) > 0.01, shuffle_half, labels)
 
 
 def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:

@@ -74,7 +74,7 @@ def accelerate(
         start, start, jnp.zeros_like(start), jnp.zeros((), start.dtype), jnp.ones((), start.dtype)
     )
     outcome = converge(step, first, max_steps=max_steps, valid=valid)
-    return outcome._replace(state=outcome.state.previous)
+    return Outcome(outcome.state.previous, *outcome[1:])
 
 
 def _extrapolate(new: Array, old: Array, momentum: Array) -> Array:

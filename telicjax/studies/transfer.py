@@ -138,7 +138,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 def _interval(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     """The mean over seeds and the half-width of its 95% interval. A seed's goals share their subgoals."""
     per_seed, count = values.mean("unseen"), values.sizes["seed"]
-    margin = scipy.stats.t.ppf(0.975, count - 1) * per_seed.std("seed", ddof=1) / math.sqrt(count)
+    margin = float(scipy.stats.t.ppf(0.975, count - 1)) * per_seed.std("seed", ddof=1) / math.sqrt(count)
     return per_seed.mean("seed"), margin
 
 
@@ -184,7 +184,7 @@ def summary(results: xr.Dataset) -> list[str]:
     for condition, row in tables(results)["transfer"].iterrows():
         verdicts = ""
         for name in ("none", "random", "betweenness") if condition not in _BASELINES else ():
-            gain, margin = row[f"minus_{name}"], row[f"minus_{name}_margin"]
+            gain, margin = map(float, row[[f"minus_{name}", f"minus_{name}_margin"]])
             verdicts += (
                 f"; {'above' if gain > margin else 'below' if gain < -margin else 'level with'} {name}"
             )

@@ -111,6 +111,18 @@ def test_soft_synergy_clusters_are_self_consistent_and_have_a_derivative_in_beta
         np.testing.assert_allclose(slope, (above - below) / 2e-3, rtol=1e-3, atol=1e-7)
 
 
+@float32
+def test_clusters_of_a_disconnected_map_span_its_regions_for_every_key(dtype):
+    tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...#..\n...#..").environment)
+    policy = tx.relevant_information(tasks, beta=np.inf).policy
+    found = jax.vmap(lambda key: tx.cluster_goals(policy, tasks, 2, key=key))(jax.random.split(KEY, 20))
+    joint = np.asarray(tasks.weights[..., None] * policy.probs, float)
+    assert found.converged.all()
+    np.testing.assert_allclose(
+        found.relevance, goal_relevance(joint, all_partitions(10, 2), False).max(), rtol=1e-4
+    )
+
+
 def test_bad_requests_are_named():
     policy, tasks, _ = random_problem(0)
     for size in (0, 8, 2.5):
