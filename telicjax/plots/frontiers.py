@@ -18,13 +18,13 @@ def plot_frontier(
     **options: Any,
 ) -> Line2D:
     """Utility against information, with a cross on each point that did not converge; options go to `plot`."""
-    information, utility = bits(np.asarray(information)), np.asarray(utility)
-    order = np.lexsort((utility, information))
-    (line,) = ax.plot(information[order], utility[order], **{"marker": "o", "markersize": 3} | options)
+    x, y = bits(np.asarray(information)), np.asarray(utility)
+    order = np.lexsort((y, x))
+    (line,) = ax.plot(x[order], y[order], **{"marker": "o", "markersize": 3} | options)
     if converged is not None and not np.all(converged):
         failed = ~np.asarray(converged)
         label = None if "not converged" in ax.get_legend_handles_labels()[1] else "not converged"
-        ax.plot(information[failed], utility[failed], "x", color="black", markersize=6, label=label)
+        ax.plot(x[failed], y[failed], "x", color="black", markersize=6, label=label)
     ax.set(xlabel="information (bits)", ylabel="utility")
     return line
 

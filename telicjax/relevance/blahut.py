@@ -55,5 +55,7 @@ def best_marginal(
         return (marginal, damping, steps + 1), jnp.maximum(gap, 0), verdict(done)
 
     uniform = jnp.full(kernel.shape[1], 1 / kernel.shape[1], kernel.dtype)
-    outcome = converge(step, (uniform, jnp.full((), 0.1, kernel.dtype), 0), max_steps=max_steps, valid=valid)
-    return outcome._replace(state=outcome.state[0])
+    outcome = converge(
+        step, (uniform, jnp.full((), 0.1, kernel.dtype), jnp.int32(0)), max_steps=max_steps, valid=valid
+    )
+    return Outcome(outcome.state[0], *outcome[1:])

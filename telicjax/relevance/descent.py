@@ -91,7 +91,7 @@ def descend(
     nothing, zero = jnp.zeros_like(logits), jnp.zeros((), logits.dtype)
     start = _Search(Point.unmeasured(logits), nothing, nothing, zero, zero, jnp.int32(0))
     outcome = converge(step, start, max_steps=max_steps, valid=valid)
-    return outcome._replace(state=outcome.state.point)
+    return Outcome(outcome.state.point, *outcome[1:])
 
 
 def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:

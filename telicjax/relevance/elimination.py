@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.relevance.elimination_plan import Plan, Program
 
@@ -22,7 +22,7 @@ def substitute(
     return take(_run(program, [rhs], factors), program.outputs) * take(factors, plan.factor.outputs)
 
 
-def take(rows: Array, index: Array) -> Array:
+def take(rows: Array, index: ArrayLike) -> Array:
     """`rows[index]` for indices known to be in range."""
     return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -48,4 +48,4 @@ def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
 
     rows = jnp.pad(given, ((0, batches * width), (0, 0)))
     start = (rows, given[-width:], jnp.int32(len(given) - width))
-    return store(*jax.lax.scan(batch, start, program.code)[0])
+    return store(*jax.lax.scan(batch, start, jnp.asarray(program.code))[0])

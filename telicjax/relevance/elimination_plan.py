@@ -64,7 +64,7 @@ def elimination_plan(graph: Graph) -> Plan | None:
         # Summing the ways out, where plain elimination subtracts the way back from 1, keeps every digit
         # in float32 (Grassmann, Taksar and Heyman).
         leaving = [(rows[state, to], ONE, ONE) for to in later]
-        pivot = pivots[state] = factor.add(rows[state, outside], leaving or [(ZERO,) * 3], invert=True)
+        pivot = pivots[state] = factor.add(rows[state, outside], leaving or [(ZERO, ZERO, ZERO)], invert=True)
         targets = [(to, rows[state, to]) for to in onward if rows[state, to] != ZERO]
         for source in later:
             if (left := rows[source, state]) != ZERO:

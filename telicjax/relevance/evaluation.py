@@ -74,12 +74,13 @@ class Chain(eqx.Module):
 
     def values(self, rewards: Float[Array, "S G"]) -> Float[Array, "S G"]:
         """The expected discounted sum of rewards from each state; NaN if an iterative solve fails."""
-        if plan := self.links.plan:
+        plan, factors = self.links.plan, self.factors
+        if plan and factors is not None:
             return jax.lax.custom_linear_solve(
                 self._apply,
                 rewards,
-                lambda _, rhs: substitute(plan, self.factors, rhs, transposed=False),
-                lambda _, rhs: substitute(plan, self.factors, rhs, transposed=True),
+                lambda _, rhs: substitute(plan, factors, rhs, transposed=False),
+                lambda _, rhs: substitute(plan, factors, rhs, transposed=True),
             )
         return jax.lax.custom_linear_solve(self._apply, rewards, self._iterate, self._iterate)
 

@@ -52,21 +52,23 @@ def frontier(
     if not np.size(betas) or not np.size(alpha):
         raise ValueError("betas and alpha must each hold at least one value")
     request = Request.of(tasks, betas, alpha, method, tolerance, max_steps, on_failure)
-    betas, habit = as_setting(betas, tasks.rewards.dtype), habits(tasks, 1, key)[0]
+    prices, habit = as_setting(betas, tasks.rewards.dtype), habits(tasks, 1, key)[0]
 
     passes = as_setting(1 + (cold_starts and method == "descent"), np.int32)
 
     def curve(alpha: Array) -> RelevantInformation:
         one = dataclasses.replace(request, alpha=alpha)
-        xp = jnp if is_traced(betas) else np
-        limit = solve_limit(one, xp.isinf(betas).any()) if xp is jnp or np.isinf(betas).any() else None
-        return _curve(one, betas, habit, limit, passes)
+        xp = jnp if is_traced(prices) else np
+        limit = solve_limit(one, xp.isinf(prices).any()) if xp is jnp or np.isinf(prices).any() else None
+        return _curve(one, prices, habit, limit, passes)
 
     if request.alpha.ndim == 0:
         return curve(request.alpha)
     if is_traced((request, betas)):
         return jax.lax.map(curve, request.alpha)
-    return jax.tree.map(lambda *curves: jnp.stack(curves), *(curve(np.asarray(a)) for a in request.alpha))
+    return jax.tree.map(
+        lambda *curves: jnp.stack(curves), *(curve(as_setting(a, a.dtype)) for a in request.alpha)
+    )
 
 
 @eqx.filter_jit

@@ -83,8 +83,8 @@ def _solve(
     valid = require(lambda _, x: x >= least, bound, message=message)
     request = Request.of(tasks, 1.0, alpha, "descent", None, MAX_STEPS, on_failure)
     request = dataclasses.replace(request, valid=request.valid & valid)
-    bound = as_setting(bound, tasks.rewards.dtype)
-    return _answer(request, name, bound, habits(tasks, 1, key)[0], solve_limit(request, True))
+    setting = as_setting(bound, tasks.rewards.dtype)
+    return _answer(request, name, setting, habits(tasks, 1, key)[0], solve_limit(request, True))
 
 
 class _End(NamedTuple):
@@ -125,7 +125,7 @@ def _search(
         at_limit, infeasible = target >= -rounding, target > rounding
     else:
         target, rounding = bound, 8 * eps
-        at_limit = target >= measure(process.weights, *limit.state[:2]).lagrangian(request.alpha, 0)
+        at_limit = target >= measure(process.weights, *limit.state[:2]).lagrangian(request.alpha, base.beta)
         infeasible = jnp.array(False)
     # Aiming a little inside the bound lets the search end on the side that meets it.
     width = jnp.where(jnp.isfinite(target), tolerance * jnp.abs(target), 0) + rounding

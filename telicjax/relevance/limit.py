@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from telicjax.core.checks import is_traced
 from telicjax.core.logspace import normalize
@@ -19,11 +19,11 @@ from telicjax.relevance.process import log_softmax, sum_actions
 from telicjax.relevance.request import Request, choose
 
 
-def solve_limit(request: Request, needed: Array | bool) -> Outcome[Point]:
+def solve_limit(request: Request, needed: ArrayLike) -> Outcome[Point]:
     """The minimum, which is global: information is convex in the policy."""
-    alpha = request.alpha
+    alpha, needed = request.alpha, jnp.asarray(needed)
     if not is_traced(alpha):
-        return (_state_by_state if alpha == 0 else _jointly)(request, jnp.asarray(needed))
+        return (_state_by_state if alpha == 0 else _jointly)(request, needed)
     return choose(
         alpha == 0, _state_by_state(request, needed & (alpha == 0)), _jointly(request, needed & (alpha != 0))
     )

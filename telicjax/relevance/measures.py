@@ -44,9 +44,9 @@ def lagrangian(
     require_shape("beta", beta, ())
     require_shape("alpha", alpha, ())
     valid = require_trade_off(tasks, beta, alpha)
-    settings = (as_setting(value, tasks.rewards.dtype) for value in (beta, alpha))
+    price, share = (as_setting(value, tasks.rewards.dtype) for value in (beta, alpha))
     require_policy("policy", policy, tasks)
-    return _lagrangian(policy, tasks, *settings, as_setting(valid, bool))
+    return _lagrangian(policy, tasks, price, share, as_setting(valid, bool))
 
 
 @eqx.filter_jit

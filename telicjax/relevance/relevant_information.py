@@ -64,17 +64,17 @@ def relevant_information(
     require_shape("beta", beta, ())
     require_shape("alpha", alpha, ())
     request = Request.of(tasks, beta, alpha, method, tolerance, max_steps, on_failure)
-    beta = as_setting(beta, tasks.rewards.dtype)
+    price = as_setting(beta, tasks.rewards.dtype)
     start = None if initial is None else goal_last_logits("initial", initial, tasks)
     if restarts is None:
         restarts = 4 if initial is None and method == "descent" and tasks.allowed.size <= _SMALL_TABLE else 1
     restarts = require_count("restarts", restarts)
-    if not is_traced(beta) and np.isinf(beta):
-        return report(request, beta, solve_limit(request, True))
-    outcome = _search(request, beta, start, habits(tasks, restarts, key))
-    if is_traced(beta):
-        outcome = choose(jnp.isinf(beta), solve_limit(request, jnp.isinf(beta)), outcome)
-    return report(request, beta, outcome)
+    if not is_traced(price) and np.isinf(price):
+        return report(request, price, solve_limit(request, True))
+    outcome = _search(request, price, start, habits(tasks, restarts, key))
+    if is_traced(price):
+        outcome = choose(jnp.isinf(price), solve_limit(request, jnp.isinf(price)), outcome)
+    return report(request, price, outcome)
 
 
 def habits(tasks: TaskFamily, count: int, key: PRNGKeyArray | None) -> Float[Array, "count A S 1"]:

@@ -56,4 +56,4 @@ def iterate(
 
     start = (Point.unmeasured(logits), logits, jnp.zeros_like(logits))
     outcome = converge(step, start, max_steps=max_steps, valid=valid)
-    return outcome._replace(state=outcome.state[0])
+    return Outcome(outcome.state[0], *outcome[1:])

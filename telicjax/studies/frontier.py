@@ -130,8 +130,10 @@ def _equal_utility(results: xr.Dataset) -> Figure:
     for colour, method in enumerate(results.solver.values):
         surface = results.sel(solver=method)
         surface = surface.where(surface.status == Status.CONVERGED)
-        arrays = (surface[name].values for name in ("state_information", "goal_information", "utility"))
-        plot_equal_utility(ax, *arrays, levels, color=f"C{colour}", label=_NAMES[method])
+        state, goal, utility = (
+            surface[name].values for name in ("state_information", "goal_information", "utility")
+        )
+        plot_equal_utility(ax, state, goal, utility, levels, color=f"C{colour}", label=_NAMES[method])
     ax.set_title("Lines of equal utility, through converged points")
     ax.legend()
     return figure

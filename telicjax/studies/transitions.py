@@ -69,7 +69,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
 def figures(results: xr.Dataset) -> dict[str, Figure]:
     """New and old information on the map."""
     figure, axes = map_panels(results, 1, 2)
-    figure.set_size_inches(figure.get_size_inches() * [1.7, 1.4])
+    figure.set_size_inches(1.7 * figure.get_figwidth(), 1.4 * figure.get_figheight())
     plot_transitions(axes[0, 0], results.grid.values, results.new.values, results.subgoals.values)
     plot_transitions(axes[0, 1], results.grid.values, results.old.values)
     axes[0, 0].set_title("New goal information (× marks a subgoal)")
