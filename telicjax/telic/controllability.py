@@ -71,7 +71,7 @@ class Reachability(AbstractResult):
             size + len(chain) if new else i
             for i, (new, chain) in enumerate(zip(self.inserted, self.chains, strict=True))
         ]
-        return Representation(self.states, precedence=later)
+        return Representation(self.states, precedence=np.array(later))
 
 
 def reachable_states(
@@ -229,4 +229,5 @@ def _result(explorer: Explorer, policy: PyTree, entries: list[tuple], *, splitti
     )
     chains = [[policies[node] for node in path] for path in paths]
     divergences = [[node.divergence for node in path[1:]] for path in paths]
-    return Reachability(*jax.device_put(summary), states, chains, divergences, distances, reasons, inserted)
+    status, residual, steps = jax.device_put(summary)
+    return Reachability(status, residual, steps, states, chains, divergences, distances, reasons, inserted)

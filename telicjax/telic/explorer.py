@@ -199,7 +199,7 @@ def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
-def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tuple[Array, Array, Array, Any]:
+def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tuple[Any, ...]:
     family = Family(experiences_of, policy, n_features, False)
     model, offset, scale, _ = family.experiences_at(family.origin).standardized()
     _, mean, covariance = model.cumulants(jnp.zeros(n_features, family.origin.dtype))
@@ -209,7 +209,7 @@ def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tupl
 
 @eqx.filter_jit
 def _steps(
-    experiences_of: Callable, policy: PyTree, delta: Array, max_steps: Array, per_step: bool, *lanes: Array
+    experiences_of: Callable, policy: PyTree, delta: Any, max_steps: Any, per_step: bool, *lanes: Any
 ) -> tuple[Array, ...]:
     def step(used: Array, origin: Array, aim: Array, home: Array | None = None) -> tuple:
         family = Family(experiences_of, flatten(policy)[1](origin), aim.shape[1], per_step)

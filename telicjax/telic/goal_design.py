@@ -81,11 +81,11 @@ class _Training(NamedTuple):
     residual: Array
     retreats: Array
     losses: Array
-    count: Array
+    taken: Array
 
 
 class _Problem(NamedTuple):
-    values_at: Callable[[Array], Array]
+    values_at: Callable[[Array], tuple[Array, Array]]
     limit: Array
     active: Array
 
@@ -106,7 +106,7 @@ def _learn(
     objective: Callable,
     goal: PyTree,
     optimizer: optax.GradientTransformation,
-    budget: Array | None,
+    budget: Any,
     tolerance: Array,
     valid: Array,
     steps: int,
@@ -159,10 +159,10 @@ def _learn(
         # Staying put in the end gives the optimizer's momentum time to turn.
         shorter = jnp.where(old.retreats < _MAX_RETREATS, old.move / 2, 0)
         new = _choose(usable, new, old._replace(move=shorter, retreats=old.retreats + 1))
-        new = new._replace(losses=new.losses.at[old.count].set(new.values[0]), count=old.count + 1)
+        new = new._replace(losses=new.losses.at[old.taken].set(new.values[0]), taken=old.taken + 1)
         status = verdict(new.residual <= tolerance)
         failure = jnp.where(jnp.any(values == jnp.inf), Status.INFEASIBLE, Status.INVALID_INPUT)
-        return new, new.residual, jnp.where(~usable & (old.count == 0), failure, status)
+        return new, new.residual, jnp.where(~usable & (old.taken == 0), failure, status)
 
     blank, count = jnp.full(2, jnp.nan, start.dtype), jnp.int32(0)
     memory, losses = optimizer.init(arrays(start)), jnp.zeros(steps, start.dtype)
@@ -179,5 +179,5 @@ def _learn(
     x, price, cost = implicit(
         _GOAL, (*solution, last.values[1]), solution, problem, status=status, on_failure=on_failure
     )
-    losses = jnp.where(jnp.arange(steps) < last.count, last.losses, last.values[0])
+    losses = jnp.where(jnp.arange(steps) < last.taken, last.losses, last.values[0])
     return LearnedGoal(*outcome[1:], rebuild(x), loss, cost, price, losses)

@@ -93,7 +93,7 @@ def _solve(jacobian: Any, rhs: tuple[Array, Array], solution: tuple[Array, Array
 
     basis = jnp.eye(len(multipliers), dtype=x.dtype)
     normals = jax.vmap(lambda unit: jacobian((jnp.zeros_like(x), unit))[0] * scale)(basis)
-    units = jax.lax.stop_gradient(safe_divide(1.0, jnp.max(jnp.abs(normals), axis=1)))
+    units = jax.lax.stop_gradient(safe_divide(jnp.ones_like(multipliers), jnp.max(jnp.abs(normals), axis=1)))
     normals = normals * units[:, None]
     inverse = jnp.linalg.pinv(normals)
 

@@ -114,7 +114,7 @@ def _place(
             jnp.vstack([jnp.where(used, centres, far), end])
             for far, end in ((-jnp.inf, lower), (jnp.inf, upper))
         ]
-        return centres, jax.lax.scan(advance, origin, tuple(bounds))[1]
+        return centres, jax.lax.scan(advance, origin, (bounds[0], bounds[1]))[1]
 
     def largest(strides: Array) -> Array:
         divergences = walk(strides)[1][1]
