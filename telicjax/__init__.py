@@ -1,23 +1,210 @@
 """telicjax: what a goal costs in information."""
 
-from telicjax._exports.behavior import *
-from telicjax._exports.bottleneck import *
-from telicjax._exports.control import *
-from telicjax._exports.relevance import *
-from telicjax._exports.sampled import *
+from telicjax.behavior.comparison import Comparison, Recovery, compare_models, recover_parameters
+from telicjax.behavior.complexity import PolicyComplexity, policy_complexity
+from telicjax.behavior.estimates import Interval, bootstrap_interval, estimate_information
+from telicjax.behavior.fitting import ModelFit, fit_model
+from telicjax.behavior.inference import InferredGoal, goal_policy, infer_goal, policy_log_probs
+from telicjax.behavior.learners import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift, parameter
+from telicjax.behavior.likelihood import choice_log_probs, simulate_choices
+from telicjax.behavior.progress import TelicProgress, subject_means, telic_progress
+from telicjax.behavior.trade_off import TradeOffFit, fit_trade_off
+from telicjax.bottleneck.goals import EfficiencyCurve, GoalClusters, cluster_goals, efficiency_curve
+from telicjax.bottleneck.multivariate import MultivariateBottleneck, multivariate_bottleneck
+from telicjax.bottleneck.plain import Bottleneck, bottleneck_curve, information_bottleneck
+from telicjax.bottleneck.practice import learn_to_arrive
+from telicjax.bottleneck.skills import Options, cluster_policies, subgoal_options
 from telicjax.core.information import bits, entropy, kl, mutual_information
-from telicjax.core.status import Status
-from telicjax.policies.tabular import TabularPolicy
-from telicjax.worlds.environment import Environment
-from telicjax.worlds.grid import GridWorld
-from telicjax.telic.experiences import AbstractExperiences
-from telicjax.telic.finite import FiniteExperiences
-from telicjax.telic.learning import LearnedPolicy, learn_policy
-from telicjax.telic.markov import MarkovExperiences
-from telicjax.telic.projection import Projection, project, telic_distance
-from telicjax.telic.state import TelicState
+from telicjax.core.minimize import Minimum, minimize
+from telicjax.core.status import AbstractResult, Status
+from telicjax.io.joints import Joint, read_joint
 from telicjax.io.results import load_results, save_results
+from telicjax.io.tables import read_table
+from telicjax.policies.acting import AbstractPolicy, tabulate
+from telicjax.policies.distributions import Categorical, Normal
+from telicjax.policies.gaussian import GaussianPolicy
+from telicjax.policies.networks import MLPPolicy, RecurrentPolicy
 from telicjax.policies.storage import load_policy, save_policy
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.frontier import frontier
+from telicjax.relevance.inverse import best_utility, least_information
+from telicjax.relevance.measures import PolicyInformation, lagrangian, policy_information, policy_values
+from telicjax.relevance.one_step import OneStepFrontier, one_step_frontier
+from telicjax.relevance.optimal import OptimalValues, optimal_values
+from telicjax.relevance.relevant_information import relevant_information
+from telicjax.relevance.solution import RelevantInformation
+from telicjax.relevance.transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.sweeps.hosts import join_hosts
 from telicjax.sweeps.run import sweep
+from telicjax.telic.adaptation import AdaptedProposal, adapt_proposal, learn_from_rollouts
 from telicjax.telic.arrival import arrival_experiences
+from telicjax.telic.automaton import Automaton
+from telicjax.telic.closed_form import BanditExperiences, WalkExperiences
+from telicjax.telic.conditioned import AutomatonPolicy, TelicStatePolicy
+from telicjax.telic.controllability import Reachability, Reason, make_controllable, reachable_states
+from telicjax.telic.experiences import AbstractExperiences
+from telicjax.telic.finite import FiniteExperiences
+from telicjax.telic.goal_design import LearnedGoal, learn_goal
+from telicjax.telic.goals import Goal, MappedExperiences
+from telicjax.telic.learning import LearnedPolicy, learn_policy
+from telicjax.telic.markov import MarkovExperiences
+from telicjax.telic.policy_search import (
+    BestPolicy,
+    NearestPolicy,
+    best_policy,
+    goal_complexity_curve,
+    granularity_complexity_curve,
+    nearest_policy,
+)
+from telicjax.telic.product import TemporalExperiences
+from telicjax.telic.projection import Projection, project, telic_distance
+from telicjax.telic.representation import Representation
+from telicjax.telic.rollouts import Rollouts, rollout
+from telicjax.telic.sampled import SampledExperiences
+from telicjax.telic.state import TelicState
+from telicjax.telic.temporal import TemporalGoal, avoid, reach
+from telicjax.telic.waypoints import Waypoints, place_waypoints
+from telicjax.worlds.bandit import Bandit
+from telicjax.worlds.environment import Environment
+from telicjax.worlds.episodes import Episodes
+from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
+from telicjax.worlds.grid import GridWorld
+from telicjax.worlds.layouts import grid_layouts, implied_actions
+from telicjax.worlds.simulator import Simulator
+from telicjax.worlds.tasks import TaskFamily
+
+__all__ = [
+    "AbstractExperiences",
+    "AbstractLearner",
+    "AbstractPolicy",
+    "AbstractResult",
+    "AdaptedProposal",
+    "Automaton",
+    "AutomatonPolicy",
+    "Bandit",
+    "BanditExperiences",
+    "BestPolicy",
+    "Bottleneck",
+    "Categorical",
+    "Comparison",
+    "EfficiencyCurve",
+    "Environment",
+    "Episodes",
+    "FiniteExperiences",
+    "GaussianPolicy",
+    "GaussianWalk",
+    "Goal",
+    "GoalClusters",
+    "GoalTransitions",
+    "GridWorld",
+    "InferredGoal",
+    "Interval",
+    "Joint",
+    "LearnedGoal",
+    "LearnedPolicy",
+    "MLPPolicy",
+    "MappedExperiences",
+    "MarkovExperiences",
+    "Minimum",
+    "ModelFit",
+    "MultivariateBottleneck",
+    "NearestPolicy",
+    "Normal",
+    "OneStepFrontier",
+    "OptimalValues",
+    "Options",
+    "PolicyComplexity",
+    "PolicyInformation",
+    "Projection",
+    "QLearner",
+    "Reachability",
+    "Reason",
+    "Recovery",
+    "RecurrentPolicy",
+    "RelevantInformation",
+    "Representation",
+    "Rollouts",
+    "SampledExperiences",
+    "Simulator",
+    "Status",
+    "TabularPolicy",
+    "TaskFamily",
+    "TelicLearner",
+    "TelicProgress",
+    "TelicState",
+    "TelicStatePolicy",
+    "TemporalExperiences",
+    "TemporalGoal",
+    "TradeOffFit",
+    "WalkExperiences",
+    "Waypoints",
+    "WinStayLoseShift",
+    "adapt_proposal",
+    "arrival_experiences",
+    "avoid",
+    "best_policy",
+    "best_utility",
+    "bits",
+    "bootstrap_interval",
+    "bottleneck_curve",
+    "choice_log_probs",
+    "cluster_goals",
+    "cluster_policies",
+    "compare_models",
+    "efficiency_curve",
+    "entropy",
+    "estimate_information",
+    "fit_model",
+    "fit_trade_off",
+    "frontier",
+    "gaussian_log_mass",
+    "goal_complexity_curve",
+    "goal_policy",
+    "goal_transitions",
+    "granularity_complexity_curve",
+    "grid_layouts",
+    "implied_actions",
+    "infer_goal",
+    "information_bottleneck",
+    "join_hosts",
+    "kl",
+    "lagrangian",
+    "learn_from_rollouts",
+    "learn_goal",
+    "learn_policy",
+    "learn_to_arrive",
+    "least_information",
+    "load_policy",
+    "load_results",
+    "make_controllable",
+    "minimize",
+    "multivariate_bottleneck",
+    "mutual_information",
+    "nearest_policy",
+    "one_step_frontier",
+    "optimal_values",
+    "parameter",
+    "place_waypoints",
+    "policy_complexity",
+    "policy_information",
+    "policy_log_probs",
+    "policy_values",
+    "project",
+    "reach",
+    "reachable_states",
+    "read_joint",
+    "read_table",
+    "recover_parameters",
+    "relevant_information",
+    "rollout",
+    "save_policy",
+    "save_results",
+    "simulate_choices",
+    "subgoal_options",
+    "subgoals",
+    "subject_means",
+    "sweep",
+    "tabulate",
+    "telic_distance",
+    "telic_progress",
+]
