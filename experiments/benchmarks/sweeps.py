@@ -68,7 +68,7 @@ def uneven_lanes():
 
         ours = measure(batch(), log_probs, lower)
         with mock.patch.object(
-            loop, "_runner", lambda advance, _: lambda inputs: loop._run_alone(advance, *inputs)
+            loop, "_runner", lambda advance, *_: lambda inputs: loop._run_alone(advance, *inputs)
         ):
             theirs = measure(batch(), log_probs, lower)
         steps, slow = np.asarray(ours.result[1]), np.asarray(lower) > 1

@@ -30,8 +30,8 @@ from telicjax.worlds.episodes import Episodes
 _CANDIDATES = 8
 # Up to this many parameters, forward mode is faster than keeping every trial for a backward pass.
 _FORWARD_SIZE = 6
-# `converge` judges a lane's work by its largest array, but a scan over trials is far more work than they are.
-_BALLAST = 640
+# A step scans the trials, which is far more work than the size of its arrays suggests.
+_WORK = 640
 
 
 class ModelFit(AbstractResult):
@@ -147,18 +147,17 @@ class _Loss(eqx.Module):
 def _search(
     loss: _Loss, candidates: Float[Array, "starts candidates P"], valid: Array, max_steps: Array
 ) -> Any:
-    def evaluate(angles: Array, ballast: Array) -> tuple:
+    def evaluate(angles: Array, _: None) -> tuple:
         if len(angles) > _FORWARD_SIZE:
-            return *jax.value_and_grad(loss)(angles), ballast
+            return *jax.value_and_grad(loss)(angles), None
         gradient, value = jax.jacfwd(lambda angles: (loss(angles),) * 2, has_aux=True)(angles)
-        return value, gradient, ballast
+        return value, gradient, None
 
     def from_best(candidates: Array) -> Any:
         start = candidates[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(candidates), nan=jnp.inf))]
         # A learner's recursion magnifies rounding from trial to trial.
         error = 100 * float(jnp.finfo(start.dtype).eps)
-        ballast = jnp.full(_BALLAST, start[0] > 0)
-        return descend(evaluate, start, ballast, max_steps=max_steps, valid=valid, error=error)
+        return descend(evaluate, start, max_steps=max_steps, valid=valid, error=error, work=_WORK)
 
     outcomes = jax.vmap(from_best)(candidates)
     # Among starts that found the same optimum but for rounding, prefer one that converged.

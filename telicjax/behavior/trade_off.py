@@ -12,6 +12,7 @@ from telicjax.behavior.tally import Tally, tally
 from telicjax.core.checks import require, require_shape, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.logspace import normalize, safe_log
+from telicjax.core.loop import choose
 from telicjax.core.minimize import descend, solve_hessian
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.tabular import TabularPolicy
@@ -147,7 +148,7 @@ def _fit(loss: _Loss, valid: Array, max_steps: Array, on_failure: OnFailure) -> 
 
     def search(carry: tuple, following: Array) -> tuple:
         def evaluate(x: Array, latest: TabularPolicy) -> tuple:
-            initial = jax.tree.map(lambda a, b: jnp.where(following, a, b), latest, observed)
+            initial = choose(following, latest, observed)
             (value, policy), gradient = jax.value_and_grad(frozen.evaluate, has_aux=True)(x, initial)
             return value, gradient, policy
 

@@ -28,17 +28,24 @@ class Outcome(NamedTuple, Generic[State]):
     steps: Int[Array, ""]
 
 
+def choose(condition: ArrayLike, chosen: State, other: State) -> State:
+    """`chosen` if the condition holds, else `other`, leaf by leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
 def converge(
     step: Callable[[State], tuple[State, Float[Array, ""], Int[Array, ""]]],
     state: State,
     *,
     max_steps: ArrayLike,
     valid: ArrayLike = True,
+    work: int = 1,
 ) -> Outcome[State]:
     """Repeat `state, residual, status = step(state)` while the status is `RUNNING`.
 
     No derivative passes through the loop, even by way of values that `step` closes over; `implicit`
     supplies them. A lane that is not `valid` takes no step. A NaN residual ends a lane as `NO_PROGRESS`.
+    Under `vmap`, a step is taken to cost as much as its largest array, or `work` elements if that is more.
     """
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
     closed = eqx.filter_closure_convert(step, state)
@@ -58,7 +65,7 @@ def converge(
         return Outcome(state, status.astype(jnp.int32), residual, steps)
 
     inputs = jax.lax.stop_gradient(((constants, jnp.asarray(max_steps)), start))
-    return _runner(advance, ())(inputs)
+    return _runner(advance, (), work)(inputs)
 
 
 class _Axis(NamedTuple):
@@ -68,16 +75,16 @@ class _Axis(NamedTuple):
     mapped: Any
 
 
-def _runner(advance: Callable, axes: tuple[_Axis, ...]) -> Callable:
+def _runner(advance: Callable, axes: tuple[_Axis, ...], work: int) -> Callable:
     """The loop under the given `vmap`s. Each further one adds an axis, so nested maps share one pool."""
 
     @custom_vmap
     def run(inputs: Any) -> Outcome:
-        return _run_pool(advance, axes, inputs) if axes else _run_alone(advance, *inputs)
+        return _run_pool(advance, axes, work, inputs) if axes else _run_alone(advance, *inputs)
 
     @run.def_vmap
     def _(size: int, mapped: list, inputs: Any) -> tuple[Outcome, Any]:
-        outcome = _runner(advance, (_Axis(size, mapped[0]), *axes))(inputs)
+        outcome = _runner(advance, (_Axis(size, mapped[0]), *axes), work)(inputs)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return run
@@ -94,7 +101,7 @@ def _pool_width(lanes: int, elements: int) -> int:
     return max(1, min(lanes, most // elements, max(lanes // 16, least // elements)))
 
 
-def _run_pool(advance: Callable, axes: tuple[_Axis, ...], inputs: Any) -> Outcome:
+def _run_pool(advance: Callable, axes: tuple[_Axis, ...], work: int, inputs: Any) -> Outcome:
     sizes = tuple(axis.size for axis in axes)
     lanes = math.prod(sizes)
     masks = [axis.mapped for axis in axes]
@@ -118,7 +125,7 @@ def _run_pool(advance: Callable, axes: tuple[_Axis, ...], inputs: Any) -> Outcom
     one_lane = jax.eval_shape(fetch, jnp.int32(0))
     # An array that all lanes share is read once a step, but a lane's work is likely a fair part of its size.
     loads = jax.tree.map(lambda leaf, *mapped: leaf.size // (1 if any(mapped) else 8), one_lane, *masks)
-    width = _pool_width(lanes, max(jax.tree.leaves(loads)))
+    width = _pool_width(lanes, max(work, *jax.tree.leaves(loads)))
     if width == 1:
         results = jax.lax.map(lambda lane: _run_alone(advance, *fetch(lane)), jnp.arange(lanes))
     else:
@@ -132,10 +139,7 @@ def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, w
     fixed_axes = jax.tree.map(lambda *mapped: 0 if any(mapped) else None, *masks)[0]
     load = jax.vmap(fetch, out_axes=(fixed_axes, 0))
 
-    def choose(mask: Array, chosen: Outcome, other: Outcome) -> Outcome:
-        return jax.tree.map(
-            lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, other
-        )
+    by_slot = jax.vmap(choose)
 
     def one_round(carry: tuple) -> tuple:
         results, slots, pool, loaded = carry
@@ -147,10 +151,10 @@ def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, w
         busy_enough = jnp.where(loaded < lanes, width * 3 // 4, 0)
         pool = jax.lax.while_loop(
             lambda pool: jnp.sum(pool.status == RUNNING) > busy_enough,
-            lambda pool: choose(
+            lambda pool: by_slot(
                 pool.status == RUNNING, jax.vmap(advance, (fixed_axes, 0))(fixed, pool), pool
             ),
-            choose(idle, fresh, pool),
+            by_slot(idle, fresh, pool),
         )
         results = jax.tree.map(
             lambda stored, new: stored.at[slots].set(new, mode="drop", unique_indices=True), results, pool
@@ -176,6 +180,6 @@ def when(needed: ArrayLike, update: Callable[[State], State], value: State) -> S
     """`update(value)` if needed, else `value`. Unlike a mapped `lax.cond`, it is free if no lane needs it."""
 
     def updated(value: State) -> State:
-        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), update(value), value)
+        return choose(needed, update(value), value)
 
     return jax.lax.cond(_in_any_lane(jnp.asarray(needed)), updated, lambda value: value, value)

@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.checks import require, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.krylov import solve_symmetric
-from telicjax.core.linear import matmul, solve_dense
-from telicjax.core.loop import Outcome, converge
+from telicjax.core.linear import solve_dense
+from telicjax.core.loop import Outcome, choose, converge
+from telicjax.core.quasi_newton import RecentSteps, WholeInverse
 from telicjax.core.status import AbstractResult, Status, verdict
 
 DENSE_SIZE = 400
 """Up to this many parameters the inverse Hessian is kept whole (BFGS); beyond, as recent steps (L-BFGS)."""
 
 _DIRECT_SIZE = 64
-_MEMORY = 20
 _PATIENCE = 60
 
 
@@ -125,17 +124,19 @@ def descend(
     max_steps: ArrayLike,
     valid: ArrayLike = True,
     error: float = 0.0,
+    work: int = 1,
 ) -> Outcome[Point]:
     """The loop of `minimize`, with no derivatives, given `value, gradient, carry = evaluate(x, carry)`.
 
     The carry of the best point so far is passed on, which lets an inner solver start warm. Each step is one
     evaluation, whether it searches a line or begins a new one, so lanes of a batch never wait for each other.
-    `error` is how far off a value may be beyond rounding, as when an inner solver stops early.
+    `error` is how far off a value may be beyond rounding, as when an inner solver stops early. `work` is
+    as in `converge`.
     """
     slack = 100 if tolerance is None else 0
     if tolerance is None:
         tolerance = 1e-9 if jnp.finfo(start.dtype).bits == 64 else 1e-5
-    kind = _Whole if start.size <= DENSE_SIZE else _Recent
+    kind = WholeInverse if start.size <= DENSE_SIZE else RecentSteps
 
     def step(search: _Search) -> tuple[_Search, Array, Array]:
         old, move = search.point, search.move
@@ -149,14 +150,14 @@ def descend(
         accept = finite & ((rise <= 1e-4 * slope) | level)
         change = new.gradient - old.gradient
         convex = ~first & finite & (jnp.sum(change * move) > 0)
-        curvature = _choose(accept & convex, search.curvature.update(move, change), search.curvature)
-        point = _choose(accept | first, new, old)
+        curvature = choose(accept & convex, search.curvature.update(move, change), search.curvature)
+        point = choose(accept | first, new, old)
 
         length = jnp.max(jnp.abs(move))
         radius = jnp.where(accept, jnp.maximum(search.radius, 3 * length), search.radius)
         onward = -curvature.apply(point.gradient)
         broken = ~(jnp.sum(onward * point.gradient) < 0)
-        curvature = _choose(broken, kind.identity(start), curvature)
+        curvature = choose(broken, kind.identity(start), curvature)
         onward = jnp.where(broken, -point.gradient, onward)
         size = jnp.max(jnp.abs(onward))
         # Where the objective curves downward, the last estimate of its curvature says nothing: stride out.
@@ -178,60 +179,5 @@ def descend(
     point = Point(start, infinity, zeros, carry)
     record = jnp.stack([infinity, infinity])
     search = _Search(point, kind.identity(start), zeros, jnp.ones((), start.dtype), record, jnp.int32(0))
-    outcome = converge(step, search, max_steps=max_steps, valid=valid)
+    outcome = converge(step, search, max_steps=max_steps, valid=valid, work=work)
     return Outcome(outcome.state.point, *outcome[1:])
-
-
-def _choose(condition: Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
-
-
-class _Whole(NamedTuple):
-    """The BFGS estimate of the inverse Hessian."""
-
-    inverse: Float[Array, "N N"]
-    fresh: Array
-
-    @classmethod
-    def identity(cls, x: Array) -> "_Whole":
-        return cls(jnp.eye(x.size, dtype=x.dtype), jnp.asarray(True))
-
-    def apply(self, gradient: Array) -> Array:
-        # For a few parameters in many lanes, this fuses where a batched matrix product would not.
-        return jnp.sum(self.inverse * gradient[None, :], axis=1)
-
-    def update(self, move: Array, change: Array) -> "_Whole":
-        overlap, predicted = jnp.sum(move * change), self.apply(change)
-        ratio = overlap / jnp.sum(change * predicted)
-        # BFGS mends an estimate that is too large quickly and one too small slowly, so scale up (Al-Baali).
-        scale = jnp.where(self.fresh, ratio, jnp.clip(ratio, 1, 100))
-        half = (0.5 * (1 + scale / ratio) * move - scale * predicted) / overlap
-        return _Whole(
-            scale * self.inverse + jnp.outer(half, move) + jnp.outer(move, half), jnp.asarray(False)
-        )
-
-
-class _Recent(NamedTuple):
-    """The L-BFGS estimate: the latest moves and changes of gradient, oldest first, scaled to unit overlap."""
-
-    moves: Float[Array, "memory N"]
-    changes: Float[Array, "memory N"]
-
-    @classmethod
-    def identity(cls, x: Array) -> "_Recent":
-        return cls(*jnp.zeros((2, _MEMORY, x.size), x.dtype))
-
-    def apply(self, gradient: Array) -> Array:
-        # The compact form (Byrd, Nocedal and Schnabel) is a few matrix products instead of a chain of 40.
-        upper = jnp.triu(matmul(self.moves, self.changes.T), 1) + jnp.eye(_MEMORY, dtype=gradient.dtype)
-        latest = jnp.sum(self.changes[-1] ** 2)
-        shares = jax.scipy.linalg.solve_triangular(upper, matmul(self.moves, gradient))
-        rest = (gradient - matmul(shares, self.changes)) / jnp.where(latest > 0, latest, 1)
-        back = jax.scipy.linalg.solve_triangular(upper, shares - matmul(self.changes, rest), trans=1)
-        return rest + matmul(back, self.moves)
-
-    def update(self, move: Array, change: Array) -> "_Recent":
-        scale = jax.lax.rsqrt(jnp.sum(move * change))
-        return _Recent(
-            *(jnp.vstack([old[1:], scale * new]) for old, new in zip(self, (move, change), strict=True))
-        )

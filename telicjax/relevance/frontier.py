@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.core.checks import is_traced, require_shape
 from telicjax.core.implicit import OnFailure
-from telicjax.core.loop import Outcome
+from telicjax.core.loop import Outcome, choose
 from telicjax.core.status import Status
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.objective import Point
@@ -23,7 +23,7 @@ from telicjax.relevance.relevant_information import (
     unsolved,
     warm_start,
 )
-from telicjax.relevance.request import Method, Request, as_setting, choose
+from telicjax.relevance.request import Method, Request, as_setting
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily
 

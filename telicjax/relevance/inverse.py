@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from telicjax.core.checks import require, require_shape
 from telicjax.core.implicit import OnFailure, Rule, implicit
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import Outcome, converge
+from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.status import Status, verdict
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.objective import Point, measure
@@ -25,7 +25,7 @@ from telicjax.relevance.relevant_information import (
     unsolved,
     warm_start,
 )
-from telicjax.relevance.request import Request, as_setting, choose
+from telicjax.relevance.request import Request, as_setting
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily
 

@@ -10,13 +10,13 @@ from jaxtyping import Array, ArrayLike
 
 from telicjax.core.checks import is_traced
 from telicjax.core.logspace import normalize
-from telicjax.core.loop import Outcome
+from telicjax.core.loop import Outcome, choose
 from telicjax.core.status import worst
 from telicjax.relevance.blahut import best_marginal
 from telicjax.relevance.descent import descend
 from telicjax.relevance.objective import Objective, Point
 from telicjax.relevance.process import log_softmax, sum_actions
-from telicjax.relevance.request import Request, choose
+from telicjax.relevance.request import Request
 
 
 def solve_limit(request: Request, needed: ArrayLike) -> Outcome[Point]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 from telicjax.core.checks import is_traced
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.logspace import normalize
-from telicjax.core.loop import Outcome, converge
+from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.relevance.evaluation import Chain, Links, endless_value, evaluate
 from telicjax.relevance.process import Process, max_actions, shortfall, sum_actions
@@ -105,7 +105,7 @@ def _policy_iteration(tasks: TaskFamily, first: Outcome) -> Outcome:
     start = (_uniform(process.allowed, dtype), jnp.full_like(first.state, jnp.inf))
     last = converge(step, start, max_steps=_MAX_IMPROVEMENTS, valid=needed)
     last = last._replace(state=last.state[1], steps=first.steps + last.steps)
-    return jax.tree.map(lambda new, old: jnp.where(needed, new, old), last, first)
+    return choose(needed, last, first)
 
 
 def _uniform(actions: Array, dtype: jnp.dtype) -> Array:

@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.core.checks import is_traced, require_count, require_shape
 from telicjax.core.implicit import OnFailure
-from telicjax.core.loop import Outcome
+from telicjax.core.loop import Outcome, choose
 from telicjax.core.status import Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.descent import descend
@@ -16,7 +16,7 @@ from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.measures import goal_last_logits
 from telicjax.relevance.objective import Objective, Point
 from telicjax.relevance.process import log_softmax
-from telicjax.relevance.request import Method, Request, as_setting, choose
+from telicjax.relevance.request import Method, Request, as_setting
 from telicjax.relevance.self_consistent import iterate
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily

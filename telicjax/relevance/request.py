@@ -1,6 +1,6 @@
 """The checked inputs that every relevant-information solver shares."""
 
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
@@ -19,7 +19,6 @@ from telicjax.relevance.optimal import solve_optimal
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 Method = Literal["descent", "self_consistent"]
-Tree = TypeVar("Tree")
 
 # Arrays of G × S × A numbers that a descent holds at its peak, besides the factors.
 _DESCENT_COPIES = 30
@@ -81,11 +80,6 @@ class Request(eqx.Module):
 def as_setting(value: Any, dtype: Any) -> Any:
     """An array of one type, left on the host when concrete so that it can be inspected even inside `jit`."""
     return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype)
-
-
-def choose(first: ArrayLike, one: Tree, other: Tree) -> Tree:
-    """`one` if `first`, else `other`, leaf by leaf."""
-    return jax.tree.map(lambda a, b: jnp.where(first, a, b), one, other)
 
 
 def require_trade_off(tasks: TaskFamily, beta: ArrayLike, alpha: ArrayLike) -> Any:

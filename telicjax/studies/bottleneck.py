@@ -14,7 +14,7 @@ from telicjax.core.information import bits, entropy, mutual_information
 from telicjax.core.status import Status
 from telicjax.io.joints import Joint, Layout, read_joint
 from telicjax.plots.clusters import VISIBLE_SHARE, plot_encoder, plot_information_plane
-from telicjax.studies.clusters import status_names, tally
+from telicjax.studies.display import status_names, tally
 from telicjax.studies.study import Count, File, Run, StudyConfig
 
 _MOST_CLUSTERS = 512

@@ -11,12 +11,12 @@ from matplotlib.figure import Figure
 
 from telicjax.bottleneck.goals import efficiency_curve
 from telicjax.core.information import bits
-from telicjax.core.status import Status
 from telicjax.io.maps import Cell
 from telicjax.plots.clusters import plot_efficiency
 from telicjax.plots.grids import plot_cell_labels
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.solution import RelevantInformation
+from telicjax.studies.display import map_panels, status_names, tally
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.study import Count, Run
 from telicjax.worlds.tasks import TaskFamily
@@ -80,16 +80,6 @@ def goal_cells(results: xr.Dataset) -> np.ndarray:
     return np.argwhere(results.grid.values != Cell.WALL)[results.goal.values]
 
 
-def status_names(status: xr.DataArray) -> list[str]:
-    """Status codes as words, for a table."""
-    return [Status(code).name.lower() for code in status.values.ravel()]
-
-
-def tally(status: xr.DataArray, things: str) -> str:
-    """How many converged, as a sentence."""
-    return f"{int((status == Status.CONVERGED).sum())} of {status.size} {things} converged."
-
-
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     """Each size's scores, and each goal's cluster."""
     scores = {
@@ -101,16 +91,6 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     labels = results.labels.to_pandas().T.add_prefix("cluster_of_")
     labels[["row", "column"]] = goal_cells(results)
     return {"efficiency": pd.DataFrame(scores, results.n_clusters.to_index()), "labels": labels}
-
-
-def map_panels(results: xr.Dataset, rows: int, columns: int) -> tuple[Figure, np.ndarray]:
-    """A figure with a grid of axes in the map's proportions."""
-    aspect = float(np.clip(results.sizes["row"] / results.sizes["column"], 0.3, 2))
-    figure = Figure(figsize=(3.2 * columns, rows * (3.2 * aspect + 0.35)), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False)
-    for ax in axes.flat:
-        ax.set_axis_off()
-    return figure, axes
 
 
 def figures(results: xr.Dataset) -> dict[str, Figure]:

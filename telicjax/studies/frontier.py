@@ -18,7 +18,7 @@ from telicjax.plots.grids import plot_cell_values
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.measures import policy_information
 from telicjax.relevance.relevant_information import MAX_STEPS
-from telicjax.studies.clusters import map_panels, status_names, tally
+from telicjax.studies.display import map_panels, status_names, tally
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.study import Count, Probability, Run
 

@@ -9,6 +9,7 @@ from telicjax.core.information import bits, mutual_information
 from telicjax.io.maps import Cell
 from telicjax.plots.grids import plot_cell_labels
 from telicjax.studies import clusters
+from telicjax.studies.display import map_panels, status_names, tally
 from telicjax.studies.study import Run
 
 
@@ -54,7 +55,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     }
     table = xr.Dataset(scores).to_dataframe(["kind", "n_clusters"])
     return {
-        "synergy": table.assign(status=clusters.status_names(results.status)),
+        "synergy": table.assign(status=status_names(results.status)),
         "labels": clusters.tables(results.sel(kind="synergy"))["labels"],
     }
 
@@ -62,7 +63,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
 def figures(results: xr.Dataset) -> dict[str, Figure]:
     """Both kinds of cluster on the map, and the state information that synergy clusters unlock."""
     sizes = results.n_clusters.values
-    maps, axes = clusters.map_panels(results, 2, len(sizes))
+    maps, axes = map_panels(results, 2, len(sizes))
     for row, kind, labellings in zip(axes, results.kind.values, results.labels.values, strict=True):
         for ax, size, labels in zip(row, sizes, labellings, strict=True):
             plot_cell_labels(ax, results.grid.values, labels, results.goal.values)
@@ -93,4 +94,4 @@ def summary(results: xr.Dataset) -> list[str]:
             f"Of the goals that face each other across a wall, {synergy:.0%} share one of {size} synergy "
             f"clusters and {goal:.0%} share a goal cluster."
         )
-    return [*lines, clusters.tally(results.status, "clusterings")]
+    return [*lines, tally(results.status, "clusterings")]

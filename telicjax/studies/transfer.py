@@ -25,7 +25,7 @@ from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.optimal import optimal_values
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.transitions import goal_transitions, subgoals
-from telicjax.studies.clusters import map_panels, tally
+from telicjax.studies.display import map_panels, tally
 from telicjax.studies.maps import MapConfig, load_world, world_dataset
 from telicjax.studies.study import Count, Probability, Run
 from telicjax.worlds.centrality import betweenness

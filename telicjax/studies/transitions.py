@@ -16,7 +16,7 @@ from telicjax.plots.transitions import plot_transitions
 from telicjax.relevance.posterior_walk import GROUPS
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.transitions import goal_transitions, subgoals
-from telicjax.studies.clusters import map_panels
+from telicjax.studies.display import map_panels
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.study import Count, Probability, Run
 

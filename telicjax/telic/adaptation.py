@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from telicjax.core.checks import as_float, require_count
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, normalize, safe_divide, weighted
+from telicjax.core.loop import choose
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.experiences import precision_of
@@ -166,7 +167,7 @@ def _descend(
         running = (step < steps) & ~(batch.distance <= tolerance) & (batch.status != Status.INVALID_INPUT)
         changes, new_memory = optimizer.update(jax.grad(loss)(parameters), memory, parameters)
         moved = optax.apply_updates(parameters, changes), new_memory
-        parameters, memory = jax.tree.map(lambda a, b: jnp.where(running, a, b), moved, (parameters, memory))
+        parameters, memory = choose(running, moved, (parameters, memory))
         history = jax.tree.map(lambda past, now: past.at[step].set(now.astype(past.dtype)), history, batch)
         return parameters, memory, history, step + running, running
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.linear import matmul, solve_positive_definite
-from telicjax.core.loop import Outcome, converge
+from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.status import verdict
 from telicjax.telic.experiences import Cumulants
 
@@ -87,7 +87,7 @@ def maximize_dual(
             keep & ((ratio > 0.5) | (slope_after >= 0)), jnp.maximum(search.radius, 4 * length), overshot
         )
         radius = jnp.where(first | (length == 0), search.radius, radius)
-        multipliers, here = jax.tree.map(lambda a, b: jnp.where(keep, a, b), (new, after), (old, before))
+        multipliers, here = choose(keep, (new, after), (old, before))
         return search._replace(multipliers=multipliers, here=here, radius=radius)
 
     def step(search: _Search) -> tuple[_Search, Array, Array]:

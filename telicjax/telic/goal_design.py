@@ -14,8 +14,7 @@ from telicjax.core.checks import require, require_count, require_shape, require_
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.linear import matmul, solve_dense
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import converge
-from telicjax.core.minimize import _choose
+from telicjax.core.loop import choose, converge
 from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.telic.family import as_policy, as_setting, flatten
 
@@ -158,7 +157,7 @@ def _learn(
         usable = jnp.isfinite(values).all() & jnp.isfinite(gradient).all()
         # Staying put in the end gives the optimizer's momentum time to turn.
         shorter = jnp.where(old.retreats < _MAX_RETREATS, old.move / 2, 0)
-        new = _choose(usable, new, old._replace(move=shorter, retreats=old.retreats + 1))
+        new = choose(usable, new, old._replace(move=shorter, retreats=old.retreats + 1))
         new = new._replace(losses=new.losses.at[old.taken].set(new.values[0]), taken=old.taken + 1)
         status = verdict(new.residual <= tolerance)
         failure = jnp.where(jnp.any(values == jnp.inf), Status.INFEASIBLE, Status.INVALID_INPUT)

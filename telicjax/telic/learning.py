@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
+from telicjax.core.loop import choose
 from telicjax.core.status import RUNNING, AbstractResult, Status, verdict
 from telicjax.telic.projection import Projection, project
 from telicjax.telic.state import TelicState
@@ -92,9 +93,7 @@ def _learn(
             value_fn=lambda p: distance(p, warm, step)[0],
         )
         moved = (optax.apply_updates(parameters, changes), new_memory, step + 1)
-        parameters, memory, step = jax.tree.map(
-            lambda new, old: jnp.where(status == RUNNING, new, old), moved, (parameters, memory, step)
-        )
+        parameters, memory, step = choose(status == RUNNING, moved, (parameters, memory, step))
         return parameters, memory, warm, value, status, step
 
     def advance(carry: tuple, _: None) -> tuple[tuple, Array]:

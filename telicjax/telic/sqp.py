@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import Outcome, converge, when
-from telicjax.core.minimize import _MEMORY, _choose
+from telicjax.core.loop import Outcome, choose, converge, when
+from telicjax.core.quasi_newton import MEMORY
 from telicjax.core.status import RUNNING, Status, verdict
 from telicjax.telic.sqp_model import Bounds, Point, Search, plan
 
@@ -103,11 +103,11 @@ def minimize_within(
         norm = norm[0]
         guess = jnp.maximum(norm / reach, safe_divide(norm, 2 * new.values[0]) * norm * nonnegative)
         held = jnp.where(jnp.isfinite(bounds.leeway), norm / reach, 0)
-        ahead = _choose(first & (reach > 0), ahead._replace(stiffness=guess, penalties=held), ahead)
+        ahead = choose(first & (reach > 0), ahead._replace(stiffness=guess, penalties=held), ahead)
         shrink = jnp.nan_to_num(-slope / (2 * (after - before - slope)), nan=0.2)
         shrink = jnp.clip(jnp.where(excess > 1, jax.lax.rsqrt(1 + excess), shrink), 0.1, 0.5)
         radius = jnp.maximum(search.radius / 4, jnp.minimum(search.radius, jnp.max(jnp.abs(move))))
-        search = _choose(accept, plan(ahead, bounds), search._replace(move=shrink * move, radius=radius))
+        search = choose(accept, plan(ahead, bounds), search._replace(move=shrink * move, radius=radius))
 
         value, gap = search.point.values[0], search.gap
         progress = accept & (
@@ -143,8 +143,8 @@ def minimize_within(
         metric=zeros + 1,
         drift=0 * one,
         stiffness=one,
-        moves=jnp.zeros((_MEMORY, *start.shape), start.dtype),
-        changes=jnp.zeros((_MEMORY, *jacobian.shape), start.dtype),
+        moves=jnp.zeros((MEMORY, *start.shape), start.dtype),
+        changes=jnp.zeros((MEMORY, *jacobian.shape), start.dtype),
         leeway=bounds.leeway,
         recent=jnp.zeros((_WATCHED, len(values)), start.dtype),
         initial=0 * one,

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import safe_divide
-from telicjax.core.minimize import _MEMORY, _Recent
+from telicjax.core.quasi_newton import MEMORY, RecentSteps
 from telicjax.telic.dual import model_step
 
 
@@ -95,7 +95,7 @@ def plan(search: Search, bounds: Bounds) -> Search:
     overlaps, lengths = jnp.sum(moves * changes, 1), jnp.sum(moves**2 * metric[None], 1)
     bends = jnp.sum(changes**2 / metric[None], 1)
     sound = (overlaps > 0.01 * jnp.sqrt(lengths * bends)) & (lengths > 16 * info.eps**2)
-    sound &= jnp.arange(_MEMORY) >= _MEMORY - 2 * len(metric)
+    sound &= jnp.arange(MEMORY) >= MEMORY - 2 * len(metric)
     # A curvature that is not positive restarts the memory, with a softer model.
     concave = (overlaps <= 0) & (lengths > info.eps)
     sound &= ~(jnp.cumsum(concave[::-1])[::-1] > 0)
@@ -107,7 +107,7 @@ def plan(search: Search, bounds: Bounds) -> Search:
     # The second term keeps any one parameter from using up the whole trust radius.
     root = jnp.sqrt(stiffness * metric + jnp.abs(gradient) / search.radius + info.tiny / info.eps**2)
     scales = jnp.where(sound, jax.lax.rsqrt(jnp.where(sound, overlaps, 1)), 0)[:, None]
-    memory = _Recent(moves * root[None] * scales, changes / root[None] * scales)
+    memory = RecentSteps(moves * root[None] * scales, changes / root[None] * scales)
     solved = jax.vmap(memory.apply)(jnp.concatenate([gradient[None], rows[1:]]) / root[None]) / root[None]
 
     coupling = matmul(rows[1:], solved[1:].T)

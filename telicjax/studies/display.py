@@ -1,0 +1,27 @@
+"""Pieces that studies share in their tables, figures and summaries."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from telicjax.core.status import Status
+
+
+def status_names(status: xr.DataArray) -> list[str]:
+    """Status codes as words, for a table."""
+    return [Status(code).name.lower() for code in status.values.ravel()]
+
+
+def tally(status: xr.DataArray, things: str) -> str:
+    """How many converged, as a sentence."""
+    return f"{int((status == Status.CONVERGED).sum())} of {status.size} {things} converged."
+
+
+def map_panels(results: xr.Dataset, rows: int, columns: int) -> tuple[Figure, np.ndarray]:
+    """A figure with a grid of axes in the map's proportions."""
+    aspect = float(np.clip(results.sizes["row"] / results.sizes["column"], 0.3, 2))
+    figure = Figure(figsize=(3.2 * columns, rows * (3.2 * aspect + 0.35)), layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False)
+    for ax in axes.flat:
+        ax.set_axis_off()
+    return figure, axes
