@@ -96,13 +96,18 @@ def through_the_solution():
     ours = timed(jax.vmap(jax.grad(expected_payoff, (0, 1))), log_probs, targets)
     problem, probs, *parameters = peers.cvxpy_problem(features)
     layer = CvxpyLayer(problem, parameters=parameters, variables=[probs])
-    gradient = jax.grad(lambda *inputs: jnp.sum(layer(*inputs)[0] @ payoff), (0, 1))
-    # The peer takes minutes on the whole batch, and solves its problems independently.
+    settings = {"eps": 1e-8}
+    gradient = jax.grad(lambda *inputs: jnp.sum(layer(*inputs, solver_args=settings)[0] @ payoff), (0, 1))
+    # The peer takes long on the whole batch, and solves its problems independently.
     gradient(jnp.asarray(log_probs[:2]), jnp.asarray(targets[:2]))
-    theirs = measure_once(gradient, jnp.asarray(log_probs[:32]), jnp.asarray(targets[:32]))
-    theirs.seconds *= 8
-    job, peer = "256 projections, gradient through the solution", "cvxpylayers (8 × its time for 32)"
-    yield Row(job, "jit(vmap(grad))", ours, peer, theirs, apart(ours.result[1][:32], theirs.result[1]))
+    theirs = measure_once(gradient, jnp.asarray(log_probs[:16]), jnp.asarray(targets[:16]))
+    theirs.seconds *= 16
+    exact = [peers.payoff_slope(log_probs[i], features, targets[i], payoff) for i in range(16)]
+    note = (
+        f"{apart(ours.result[1][:16], exact)} of the closed form; the peer {apart(theirs.result[1], exact)}"
+    )
+    job, peer = "256 projections, gradient through the solution", "cvxpylayers (16 × its time for 16)"
+    yield Row(job, "jit(vmap(grad))", ours, peer, theirs, note)
 
 
 def single():

@@ -3,7 +3,8 @@
 import cvxpy as cp
 import numpy as np
 from scipy import sparse
-from scipy.optimize import minimize
+from scipy.optimize import minimize, root
+from scipy.special import softmax
 
 # BFGS stops on the gradient; this gives distances to about 1e-8, the accuracy of Clarabel's defaults.
 GRADIENT_TOLERANCE = 1e-5
@@ -44,6 +45,16 @@ def bfgs_distance(log_probs, features, target):
     return -minimize(
         dual, np.zeros(len(target)), jac=True, method="BFGS", options={"gtol": GRADIENT_TOLERANCE}
     ).fun
+
+
+def payoff_slope(log_probs, features, target, payoff):
+    """The derivative of the projection's mean payoff in the target: its regression on the features."""
+    multipliers = root(
+        lambda x: softmax(log_probs + features @ x) @ features - target, 0 * target, tol=1e-12
+    ).x
+    weights = softmax(log_probs + features @ multipliers)
+    covariance = np.cov(np.c_[features, payoff].T, aweights=weights)
+    return np.linalg.solve(covariance[:-1, :-1], covariance[:-1, -1])
 
 
 def sparse_markov(logits, successors, initial, features, horizon, target):

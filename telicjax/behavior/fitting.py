@@ -31,7 +31,7 @@ _CANDIDATES = 8
 # Up to this many parameters, forward mode is faster than keeping every trial for a backward pass.
 _FORWARD_SIZE = 6
 # A step scans the trials, which is far more work than the size of its arrays suggests.
-_WORK = 640
+_WORK = 1280
 
 
 class ModelFit(AbstractResult):

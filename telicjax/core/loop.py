@@ -16,7 +16,7 @@ State = TypeVar("State")
 
 # Array elements in the lanes that step together: enough to hide the launch of each kernel, and on a CPU
 # few enough to stay in cache.
-_POOL_ELEMENTS = {"cpu": (2**16, 2**19), "accelerator": (2**22, 2**26)}
+_POOL_ELEMENTS = {"cpu": (2**17, 2**19), "accelerator": (2**22, 2**26)}
 
 
 class Outcome(NamedTuple, Generic[State]):
