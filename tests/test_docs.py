@@ -1,6 +1,7 @@
 """Every Python example in the docs runs, with the settings that a new user has."""
 
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -28,3 +29,8 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http|#)([\w./-]+)(?:#[\w-]*)?\)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_api_page_is_current():
+    page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run python docs/make_api.py"
