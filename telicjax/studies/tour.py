@@ -207,8 +207,8 @@ def summary(results: xr.Dataset) -> list[str]:
         results.world.item(),
         f"Frontier: from {low} to {high}.",
         f"Clusters of {results.clustered_goal.size:,} goals: the natural number is {results.natural.item()} "
-        f"(efficiency {natural.efficiency.item():.3f}), which keeps {bits(natural.relevance.item()):.3f} bits "
-        "about the action.",
+        f"(efficiency {natural.efficiency.item():.3f}), which keeps {bits(natural.relevance.item()):.3f} "
+        "bits about the action.",
         f"Grid: for arriving within {results.horizon.item()} steps at epsilon {finest.epsilon.item():g}, the "
         f"policy is in the best state {f'from beta {best[0]:g}' if best.size else 'at no beta'}.",
         f"Learning: {len(distances) - 1} updates took the telic distance from {distances[0]:.3f} to "
