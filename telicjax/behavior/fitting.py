@@ -26,7 +26,7 @@ from telicjax.core.minimize import at_minimum, descend
 from telicjax.core.status import AbstractResult, Status
 from telicjax.worlds.episodes import Episodes
 
-# Each start is the likeliest of this many random points; trying one costs a fraction of a step.
+# This many random points are tried for each start; trying one costs a fraction of a step.
 _CANDIDATES = 8
 # Up to this many parameters, forward mode is faster than keeping every trial for a backward pass.
 _FORWARD_SIZE = 6
@@ -144,22 +144,36 @@ class _Loss(eqx.Module):
         return -jnp.sum(self.weights * jnp.where(self.weights > 0, self.log_probs(angles), 0))
 
 
-def _search(
-    loss: _Loss, candidates: Float[Array, "starts candidates P"], valid: Array, max_steps: Array
-) -> Any:
+def _starts(loss: _Loss, candidates: Float[Array, "candidates P"]) -> Float[Array, "starts P"]:
+    """The candidates that are farthest from any likelier one, and so tend to lie in different basins.
+
+    The likeliest candidates alone would crowd into the widest basin, which need not be the deepest.
+    """
+    values = jnp.nan_to_num(jax.vmap(loss)(candidates), nan=jnp.inf, posinf=jnp.inf)
+
+    def isolation(point: tuple[Array, Array]) -> Array:
+        angles, value = point
+        distances = jnp.sum((candidates - angles[None]) ** 2, axis=1)
+        return jnp.where(value < jnp.inf, jnp.min(distances, where=values < value, initial=jnp.inf), -1)
+
+    # In batches, so that memory is not quadratic in the number of starts.
+    isolations = jax.lax.map(isolation, (candidates, values), batch_size=min(len(values), 128))
+    return candidates[jax.lax.top_k(isolations, len(values) // _CANDIDATES)[1]]
+
+
+def _search(loss: _Loss, candidates: Float[Array, "candidates P"], valid: Array, max_steps: Array) -> Any:
     def evaluate(angles: Array, _: None) -> tuple:
         if len(angles) > _FORWARD_SIZE:
             return *jax.value_and_grad(loss)(angles), None
         gradient, value = jax.jacfwd(lambda angles: (loss(angles),) * 2, has_aux=True)(angles)
         return value, gradient, None
 
-    def from_best(candidates: Array) -> Any:
-        start = candidates[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(candidates), nan=jnp.inf))]
+    def from_start(start: Array) -> Any:
         # A learner's recursion magnifies rounding from trial to trial.
         error = 100 * float(jnp.finfo(start.dtype).eps)
         return descend(evaluate, start, max_steps=max_steps, valid=valid, error=error, work=_WORK)
 
-    outcomes = jax.vmap(from_best)(candidates)
+    outcomes = jax.vmap(from_start)(_starts(loss, candidates))
     # Among starts that found the same optimum but for rounding, prefer one that converged.
     values = jnp.nan_to_num(outcomes.state.value, nan=jnp.inf) + 1e-6 * (outcomes.status != Status.CONVERGED)
     return jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], outcomes)
@@ -178,8 +192,8 @@ def _fit(
     on_failure: OnFailure,
 ) -> ModelFit:
     n_starts, folds = counts
-    # Everyone gets the same starts, so that a subject's fit does not depend on who else is in the table.
-    candidates = jax.random.uniform(key, (n_starts, _CANDIDATES, len(names)), maxval=jnp.pi / 2)
+    # Everyone gets the same candidates, so that a subject's fit does not depend on who else is in the table.
+    candidates = jax.random.uniform(key, (n_starts * _CANDIDATES, len(names)), maxval=jnp.pi / 2)
 
     def fit_fold(learner: AbstractLearner, trials: Trials, left_out: Array) -> tuple:
         taken = trials.actions >= 0

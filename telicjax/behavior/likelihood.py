@@ -114,13 +114,15 @@ def trials_of(model: AbstractLearner, episodes: Episodes) -> Any:
 
 @jax.jit
 def unit_rewards(rewards: Any, actions: Any) -> Float[Array, "E T"]:
-    """Rewards as they are if all lie from 0 to 1, and otherwise scaled to that range."""
+    """Rewards scaled to span 0 to 1, unless they are grades within that range already."""
     taken = actions >= 0
     low, high = (
         jnp.min(rewards, where=taken, initial=jnp.inf),
         jnp.max(rewards, where=taken, initial=-jnp.inf),
     )
-    inside = (low >= 0) & (high <= 1)
+    # Nothing or ten cents is a loss or a win, whether it is written 10 or 0.1.
+    small_prize = (high > 0) & (high < 1) & (low == 0) & jnp.all((rewards == 0) | (rewards == high))
+    inside = (low >= 0) & (high <= 1) & ~small_prize
     low, span = jnp.where(inside, 0, low), jnp.where(inside | (high == low), 1, high - low)
     return jnp.where(taken, (rewards - low) / span, 0)
 

@@ -56,19 +56,14 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         tables.append(comparison.table())
         recovery = recover_parameters(comparison.fits[name], episodes, key=recovering, n_starts=config.starts)
         failed = int(np.sum(~recovery.fit.converged))
-        recovered += [
-            (
-                name,
-                parameter,
-                recovery.simulated[parameter],
-                recovery.fit.parameters[parameter],
-                float(r),
-                failed,
-            )
-            for parameter, r in recovery.correlations.items()
-        ]
+        for parameter, correlation in recovery.correlations.items():
+            values = (recovery.simulated[parameter], recovery.fit.parameters[parameter])
+            recovered.append((name, parameter, *values, float(correlation), failed))
     results = xr.Dataset(
-        {score: (("model", "subject"), np.array([t[score].tolist() for t in tables])) for score in _SCORES},
+        {
+            score: (("model", "subject"), np.array([list(t[score].to_numpy()) for t in tables]))
+            for score in _SCORES
+        },
         {"model": list(dict.fromkeys(config.models)), "subject": label_names(episodes, "subject")},
     )
     fields = ("owner", "symbol", "estimate", "recovered", "correlation", "recovery_failures")
@@ -97,6 +92,10 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     return {"models": summarize_fits(fits), "recovery": recovery.reset_index(drop=True), "parameters": fits}
 
 
+def _correlation(r: float) -> str:
+    return "no spread among subjects" if np.isnan(r) else f"r = {r:.2f}"
+
+
 def figures(results: xr.Dataset) -> dict[str, Figure]:
     models = results["model"].values.tolist()
     scores = Figure((10, 1.2 + 0.7 * len(models)), layout="constrained")
@@ -112,7 +111,7 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
         for ax, one in zip(row, (results.isel(parameter=i) for i in own), strict=False):
             plot_recovery(ax, one["estimate"].values, one["recovered"].values)
             ax.set_title(
-                f"{model}\n{one['symbol'].item()}, r = {one['correlation'].item():.2f}", size="medium"
+                f"{model}\n{one['symbol'].item()}, {_correlation(one['correlation'].item())}", size="medium"
             )
         for ax in row[len(own) :]:
             ax.set_axis_off()
@@ -126,11 +125,12 @@ def summary(results: xr.Dataset) -> list[str]:
     lines = [results["source"].item()]
     lines += [
         f"{name}: BIC {row['bic']:,.1f}, held-out log-likelihood {row['held_out_log_likelihood']:,.1f}; best "
-        f"by BIC for {row['best_for']:.0f} subjects; {row['not_converged']:.0f} fits did not converge."
+        f"by BIC for {row['best_for']:.0f} of {results.sizes['subject']} subjects; "
+        f"{row['not_converged']:.0f} fits did not converge."
         for name, row in made["models"].iterrows()
     ]
     weak = made["recovery"][~(made["recovery"]["correlation"] >= 0.9)]
-    listed = ", ".join(f"{model} {name} ({r:.2f})" for model, name, r, _ in weak.to_numpy())
+    listed = ", ".join(f"{model} {name} ({_correlation(r)})" for model, name, r, _ in weak.to_numpy())
     if listed:
         return [
             *lines,

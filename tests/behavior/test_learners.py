@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 import telicjax as tx
+from telicjax.behavior import fitting
 
 KEY = jax.random.key(0)
 
@@ -53,7 +54,7 @@ def as_episodes(played, rewards=None):
 
 def test_q_learning_matches_a_plain_loop_in_any_units(played):
     expected = [q_log_probs((0.2, 0.6)[row % 2], 4, played, [row]) for row in range(4)]
-    for rewards in (played[2], 200 * played[2] - 50):
+    for rewards in (played[2], 200 * played[2] - 50, 0.1 * played[2]):
         assert_allclose(
             tx.choice_log_probs(tx.QLearner([0.2, 0.6], 4), as_episodes(played, rewards)), expected
         )
@@ -63,6 +64,12 @@ def test_win_stay_lose_shift_by_hand():
     episodes = tx.Episodes.from_lists(None, [[0, 0, 2, 1, 1]], rewards=[[1, 0, 1, 0, 0]])
     log_probs = tx.choice_log_probs(tx.WinStayLoseShift(0.8, 0.6), episodes)
     assert_allclose(np.exp(log_probs[0]), [1 / 3, 0.8, 0.3, 0.1, 0.4])
+
+
+def test_graded_rewards_within_0_and_1_are_shares_of_a_win():
+    episodes = tx.Episodes.from_lists(None, [[0, 0, 0, 1]], rewards=[[0.5, 0.25, 0, 0]])
+    log_probs = tx.choice_log_probs(tx.WinStayLoseShift(0.8, 0.6), episodes)
+    assert_allclose(np.exp(log_probs[0]), [0.5, 0.6, 0.5, 0.6])
 
 
 def test_the_telic_update_is_the_gradient_of_the_projection():
@@ -115,6 +122,14 @@ def test_an_own_model_with_folds_bounds_and_an_absent_subject():
     held_out = [2 * (np.log(0.75) + 3 * np.log(0.25)), 8 * np.log(0.9), 0]
     assert_allclose(table["held_out_log_likelihood"], held_out, atol=1e-6)
     assert comparison.summary().loc["biased", ["best_for", "not_converged"]].tolist() == [2, 1]
+
+
+def test_the_starts_are_the_best_of_each_basin_and_not_the_best_of_all():
+    def loss(x):
+        return jnp.where(x[0] > 21.5, jnp.nan, jnp.minimum((x[0] - 5) ** 2 / 100, 0.5 + (x[0] - 19) ** 2))
+
+    starts = fitting._starts(loss, jnp.array([*range(22), 30, 40.0])[:, None])
+    assert starts[:2, 0].tolist() == [5, 19] and starts.max() < 21.5
 
 
 def test_traced_episodes_and_the_step_limit():
