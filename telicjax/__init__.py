@@ -4,7 +4,8 @@ from telicjax.behavior.comparison import Comparison, Recovery, compare_models, r
 from telicjax.behavior.complexity import PolicyComplexity, policy_complexity
 from telicjax.behavior.estimates import Interval, bootstrap_interval, estimate_information
 from telicjax.behavior.fitting import ModelFit, fit_model
-from telicjax.behavior.inference import InferredGoal, goal_policy, infer_goal, policy_log_probs
+from telicjax.behavior.goal_policies import goal_policy, policy_log_probs
+from telicjax.behavior.inference import InferredGoal, infer_goal
 from telicjax.behavior.learners import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift, parameter
 from telicjax.behavior.likelihood import choice_log_probs, simulate_choices
 from telicjax.behavior.progress import TelicProgress, subject_means, telic_progress
@@ -69,7 +70,8 @@ from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
 from telicjax.worlds.grid import GridWorld
-from telicjax.worlds.layouts import grid_layouts, implied_actions
+from telicjax.worlds.layouts import grid_layouts
+from telicjax.worlds.observed import implied_actions
 from telicjax.worlds.simulator import Simulator
 from telicjax.worlds.tasks import TaskFamily
 

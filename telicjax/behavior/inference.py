@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from telicjax.behavior.goal_policies import Setting, as_table, centred, setting_of
 from telicjax.behavior.soft_values import Dynamics, dynamics_of, soft_log_probs, solve_values
 from telicjax.behavior.tally import Tally, tally
 from telicjax.core.checks import as_float, require, require_finite, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.linear import matmul
-from telicjax.core.logspace import logsumexp, safe_log
 from telicjax.core.minimize import at_minimum, descend
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
-from telicjax.worlds.layouts import Layouts, Stack, Steps, observe, stack_layouts
+from telicjax.worlds.layouts import Layouts, stack_layouts
+from telicjax.worlds.observed import observe
 
 
 class InferredGoal(AbstractResult):
@@ -87,7 +87,9 @@ def infer_goal(
         valid &= require_finite("features", features)
     elif network is not None:
         raise ValueError("a network needs features to read")
-    setting = _setting(stack, discount, default_policy, (stack.probs if features is None else features).dtype)
+    setting = setting_of(
+        stack, discount, default_policy, (stack.probs if features is None else features).dtype
+    )
     steps = observe(episodes, stack)
     valid &= steps.valid & require(lambda _, m: m.any(), episodes.mask, message="episodes holds no step")
     if tolerance is not None:
@@ -99,86 +101,11 @@ def infer_goal(
     return _infer(setting, counts, features, network, options, isinstance(env, Environment), on_failure)
 
 
-def goal_policy(
-    rewards: Float[ArrayLike, "*L S"],
-    env: Layouts,
-    *,
-    discount: ArrayLike,
-    default_policy: TabularPolicy | None = None,
-) -> TabularPolicy:
-    """The default policy tilted toward rewarded states: `π(a|s) ∝ π₀(a|s) exp(γ E[V(s')])`.
-
-    Here `V(s) = r(s) + log Σ π₀(a|s) exp(γ E[V(s')])`. An outcome that ends the episode earns the reward of
-    the state that it arrives in, and nothing after. The logits are NaN if the values were not found.
-    """
-    stack, rewards = stack_layouts(env), as_float(rewards)
-    require_shape("rewards", rewards, stack.legal.shape[1:2], stack.legal.shape[:2])
-    setting = _setting(stack, discount, default_policy, rewards.dtype)
-    setting = setting._replace(valid=setting.valid & require_finite("rewards", rewards))
-    return _goal_policy(setting, rewards, isinstance(env, Environment))
-
-
-def policy_log_probs(policy: TabularPolicy, episodes: Episodes, env: Layouts) -> Float[Array, "E T"]:
-    """The log-probability of each action, or without actions of each move; 0 outside `episodes.mask`.
-
-    The policy is `[S, A]` or `[L, S, A]`, and is renormalized over the legal actions.
-    """
-    stack = stack_layouts(env)
-    require_shape("policy.logits", policy.logits, stack.legal.shape[1:], stack.legal.shape)
-    return _policy_log_probs(policy, observe(episodes, stack), stack.legal)
-
-
-class _Setting(NamedTuple):
-    stack: Stack
-    discount: Array
-    log_default: Any
-    valid: Array
-
-
 class _Options(NamedTuple):
     regularization: Array
     tolerance: Any
     max_steps: Any
     valid: Any
-
-
-def _setting(stack: Stack, discount: Any, default: TabularPolicy | None, dtype: Any) -> _Setting:
-    require_shape("discount", discount, ())
-    valid = require(
-        lambda _, d: (d >= 0) & (d < 1), discount, message="discount must be at least 0 and below 1"
-    )
-    logits = np.zeros(stack.legal.shape[1:], dtype) if default is None else default.logits
-    require_shape("default_policy.logits", logits, stack.legal.shape[1:], stack.legal.shape)
-    logits = logits.reshape(-1, *stack.legal.shape[1:])
-    message = "default_policy has a state in which it takes no legal action"
-    valid &= require(lambda _, z, ok: ((z > -np.inf) & ok).any(-1), logits, stack.legal, message=message)
-    discount = jnp.asarray(discount, jnp.result_type(dtype, stack.probs))
-    return _Setting(stack, discount, logits, jnp.asarray(valid & stack.valid))
-
-
-def _tabular(log_probs: Float[Array, "A N"], stack: Stack, single: bool) -> TabularPolicy:
-    return TabularPolicy(log_probs.T.reshape(stack.legal.shape[single:]))
-
-
-def _centred(rewards: Array, stack: Stack, axis: int) -> Array:
-    """Where nothing ends, a constant reward changes no choice, and would only use up digits."""
-    return rewards - jnp.where(stack.done.any(), 0, jax.lax.stop_gradient(rewards.mean(axis, keepdims=True)))
-
-
-@eqx.filter_jit
-def _goal_policy(setting: _Setting, rewards: Array, single: bool) -> TabularPolicy:
-    dynamics = dynamics_of(*setting[:3])
-    rewards = jnp.broadcast_to(_centred(rewards, setting.stack, -1), setting.stack.legal.shape[:2]).ravel()
-    values, status, *_ = solve_values(dynamics, rewards, jnp.zeros_like(dynamics.log_default[0]))
-    status = jnp.where(setting.valid, status, Status.INVALID_INPUT)
-    return _tabular(bare(soft_log_probs(dynamics, rewards, values, status), status), setting.stack, single)
-
-
-@jax.jit
-def _policy_log_probs(policy: TabularPolicy, steps: Steps, legal: Array) -> Array:
-    log_probs = TabularPolicy(jnp.broadcast_to(policy.logits, legal.shape)).log_probs_within(legal)
-    each = logsumexp(log_probs.reshape(-1, legal.shape[-1])[steps.places] + safe_log(steps.chances), -1)
-    return jnp.where(steps.valid, jnp.where(steps.chances.any(-1), each, 0), jnp.nan)
 
 
 class _Loss(eqx.Module):
@@ -222,7 +149,7 @@ class _Loss(eqx.Module):
 
 @eqx.filter_jit
 def _infer(
-    setting: _Setting,
+    setting: Setting,
     seen: Tally,
     features: Any,
     network: Any,
@@ -237,7 +164,7 @@ def _infer(
     if features is None:
         weights, scale = jnp.zeros(setting.stack.legal.shape[1], dtype), jnp.sqrt(1 + penalty)
     elif network is None:
-        features = _centred(features.astype(dtype), setting.stack, -2)
+        features = centred(features.astype(dtype), setting.stack, -2)
         weights = jnp.zeros(features.shape[-1], dtype)
         scale = jnp.sqrt(jnp.ptp(features.reshape(-1, len(weights)), 0) ** 2 + penalty)
     else:
@@ -265,7 +192,7 @@ def _infer(
         *outcome[1:],
         weights=loss.goal(x)[0],
         rewards=loss.rewards(x, given),
-        policy=_tabular(log_probs, setting.stack, single),
+        policy=as_table(log_probs, setting.stack, single),
         log_likelihood=seen.per_step(log_probs) * total,
         n_steps=total,
         network=loss.goal(x)[1],

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from telicjax.core.logspace import logsumexp, safe_divide, safe_log, weighted
-from telicjax.worlds.layouts import Steps
+from telicjax.worlds.observed import Steps
 
 
 class Tally(NamedTuple):

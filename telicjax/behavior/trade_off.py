@@ -12,13 +12,16 @@ from telicjax.behavior.tally import Tally, tally
 from telicjax.core.checks import require, require_shape, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.logspace import normalize, safe_log
-from telicjax.core.loop import choose
+from telicjax.core.loop import Outcome
 from telicjax.core.minimize import descend, solve_hessian
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.relevant_information import relevant_information
+from telicjax.relevance.relevant_information import MAX_STEPS, solve_from, unsolved, warm_start
+from telicjax.relevance.request import Request
+from telicjax.relevance.solution import report
 from telicjax.worlds.episodes import Episodes
-from telicjax.worlds.layouts import observe, stack_layouts
+from telicjax.worlds.layouts import stack_layouts
+from telicjax.worlds.observed import observe
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 LEAST_LAPSE = 1e-6
@@ -87,17 +90,27 @@ def fit_trade_off(
     task = jnp.argmax(jnp.asarray(goals)[:, None] == tasks.goals[None], axis=1)
     steps = steps._replace(places=steps.places + task[:, None] * tasks.environment.n_states)
     seen = tally(steps, (tasks.n_goals, *stack.probs.shape[1:]), by_move=episodes.actions is None)
-    return _fit(_Loss(tasks, seen, **fixed), jnp.asarray(valid), jnp.asarray(max_steps), on_failure)
+    # Rare actions weigh little in the Lagrangian but much in a likelihood, so the descents go further.
+    tolerance = None if jnp.finfo(tasks.rewards.dtype).bits == 64 else 1e-8
+    request = Request.of(tasks, 1.0, 1.0 if alpha is None else alpha, "descent", tolerance, MAX_STEPS, "nan")
+    return _fit(_Loss(request, seen, **fixed), jnp.asarray(valid), jnp.asarray(max_steps), on_failure)
 
 
 class _Loss(eqx.Module):
-    """The mean negative log-likelihood, as a function of three unconstrained numbers."""
+    """The mean negative log-likelihood, as a function of three unconstrained numbers.
 
-    tasks: TaskFamily
+    `inner` must be the descent's outcome at those numbers.
+    """
+
+    request: Request
     seen: Tally
     alpha: Any
     lapse: Any
-    initial: Any = None
+    inner: Any = None
+
+    @property
+    def tasks(self) -> TaskFamily:
+        return self.request.tasks
 
     def parameters(self, x: Array) -> tuple[Array, Array, Array]:
         unit = jax.lax.stop_gradient(jnp.max(jnp.abs(self.tasks.rewards)))
@@ -106,51 +119,55 @@ class _Loss(eqx.Module):
         lapse = LEAST_LAPSE + (1 - LEAST_LAPSE) * jnp.sin(x[2] / 3) ** 2 if self.lapse is None else self.lapse
         return beta, alpha, lapse
 
-    def observed(self) -> TabularPolicy:
-        """The observed choices, filled in by each state's habit over all goals."""
-        counts, chances = jax.lax.stop_gradient(self.seen)
+    def observed(self) -> Float[Array, "A S G"]:
+        """The logits of the observed choices, filled in by each state's habit over all goals."""
+        counts, chances = self.seen
         counts = counts.astype(self.tasks.rewards.dtype)
         if chances is not None:
             counts = jnp.sum(counts[:, None] * normalize(chances, 1), 0).astype(counts.dtype)
         counts = counts.T.reshape(self.tasks.allowed.shape)
-        return TabularPolicy(jnp.log(counts + normalize(counts.sum(0, keepdims=True)) + 0.1))
+        return jnp.log(counts + normalize(counts.sum(0, keepdims=True)) + 0.1).T
 
-    def evaluate(self, x: Array, initial: TabularPolicy) -> tuple[Array, TabularPolicy]:
+    def solved(self, x: Array, start: Float[Array, "A S G"]) -> "_Loss":
+        """With the policy that one descent finds, which has no derivative.
+
+        `relevant_information` would also compile both solvers of infinite beta, and would descend again in
+        every term of a second derivative.
+        """
+        beta, alpha, _ = self.parameters(x)
+        request = dataclasses.replace(self.request, alpha=alpha)
+        objective = request.objective(beta)
+        outcome = solve_from(request, objective, warm_start(objective, start))
+        return dataclasses.replace(self, inner=outcome)
+
+    def evaluate(self, x: Array) -> tuple[Array, TabularPolicy]:
         beta, alpha, lapse = self.parameters(x)
-        # Rare actions weigh little in the Lagrangian but much in a likelihood, so the descent goes further.
-        tolerance = None if jnp.finfo(x.dtype).bits == 64 else 1e-8
-        solution = relevant_information(
-            self.tasks, beta=beta, alpha=alpha, initial=initial, tolerance=tolerance
-        )
+        solution = report(dataclasses.replace(self.request, alpha=alpha), beta, self.inner)
         random = normalize(self.tasks.environment.legal.astype(x.dtype))[None]
         probs = (1 - lapse) * solution.policy.probs + lapse * random
         value = -self.seen.per_step(safe_log(probs).reshape(-1, probs.shape[-1]).T)
         return bare(value, solution.status), solution.policy
 
     def __call__(self, x: Array) -> Array:
-        return self.evaluate(x, self.initial)[0]
+        return self.evaluate(x)[0]
 
 
 _RULE = Rule(
-    lambda x, loss: jax.grad(loss)(x),
-    solve_hessian,
-    lambda x, loss: (loss.parameters(x), *loss.evaluate(x, loss.initial)),
+    lambda x, loss: jax.grad(loss)(x), solve_hessian, lambda x, loss: (loss.parameters(x), *loss.evaluate(x))
 )
 
 
 @eqx.filter_jit
 def _fit(loss: _Loss, valid: Array, max_steps: Array, on_failure: OnFailure) -> TradeOffFit:
     frozen, start = detach(loss), jnp.array([0, jnp.pi / 2, 0.7], loss.tasks.rewards.dtype)
-
     observed = frozen.observed()
     # Each value and gradient is only as exact as the inner descent, which stops on the square of its error.
     tolerance = 1e-6 if jnp.finfo(start.dtype).bits == 64 else 3e-4
 
     def search(carry: tuple, following: Array) -> tuple:
-        def evaluate(x: Array, latest: TabularPolicy) -> tuple:
-            initial = choose(following, latest, observed)
-            (value, policy), gradient = jax.value_and_grad(frozen.evaluate, has_aux=True)(x, initial)
-            return value, gradient, policy
+        def evaluate(x: Array, latest: Outcome) -> tuple:
+            here = frozen.solved(x, jnp.where(following, latest.state.log_probs, observed))
+            return *jax.value_and_grad(here)(x), here.inner
 
         limit = jnp.where(following, max_steps, jnp.minimum(max_steps, _ROUGH_STEPS))
         outcome = descend(
@@ -158,12 +175,17 @@ def _fit(loss: _Loss, valid: Array, max_steps: Array, on_failure: OnFailure) -> 
         )
         return (outcome.state.x, outcome.state.carry), outcome
 
-    outcomes = jax.lax.scan(search, (start, observed), jnp.array([False, True]))[1]
-    point, *report = jax.tree.map(lambda leaf: leaf[1], outcomes)._replace(steps=outcomes.steps.sum())
-    loss = dataclasses.replace(loss, initial=point.carry)
-    found = (frozen.parameters(point.x), point.value, point.carry)
-    found = jax.tree.map(lambda leaf: jnp.where(report[0] == Status.INVALID_INPUT, jnp.nan, leaf), found)
-    parameters, value, policy = implicit(_RULE, found, point.x, loss, status=report[0], on_failure=on_failure)
+    placeholder = unsolved(frozen.request.objective(frozen.parameters(start)[0]))
+    outcomes = jax.lax.scan(search, (start, placeholder), jnp.array([False, True]))[1]
+    outcome = jax.tree.map(lambda leaf: leaf[1], outcomes)
+    point, status = outcome.state, outcome.status
+    loss = dataclasses.replace(loss, inner=point.carry)
+    found = (frozen.parameters(point.x), point.value, TabularPolicy(point.carry.state.log_probs.T))
+    found = jax.tree.map(lambda leaf: jnp.where(status == Status.INVALID_INPUT, jnp.nan, leaf), found)
+    (beta, alpha, lapse), value, policy = implicit(
+        _RULE, found, point.x, loss, status=status, on_failure=on_failure
+    )
     total = loss.seen.counts.sum()
-    (status, residual, steps), (beta, alpha, lapse) = report, parameters
-    return TradeOffFit(status, residual, steps, beta, alpha, lapse, policy, -value * total, total)
+    return TradeOffFit(
+        status, outcome.residual, outcomes.steps.sum(), beta, alpha, lapse, policy, -value * total, total
+    )

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from telicjax.io.cells import as_number, numbers, place
 from telicjax.io.labels import as_label, encode
-from telicjax.io.tables import as_number, find_columns, numbers, place, read_cells
+from telicjax.io.tables import find_columns, read_cells
+from telicjax.io.text import naming
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,12 +57,10 @@ def read_joint(
         raise ValueError(f"{named}; nor is it a matrix: {error}" if named else str(error)) from None
     if layout == "auto" and (layout := _evident_layout(cells, columns)) == "auto":
         raise ValueError(f'{named}; name yours in columns, or set layout to "wide" or "matrix"')
-    try:
+    with naming(path):
         joint = _long(cells) if layout == "long" else _grid(cells, labelled=layout == "wide")
         if not joint.table.any():
             raise ValueError("the table has no positive entry")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return joint
 
 

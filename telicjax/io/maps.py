@@ -9,7 +9,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
+from telicjax.io.text import naming, read_text
+
 MAX_CELLS = 4096 * 4096
+_MAX_BYTES = 2 * MAX_CELLS
 
 
 class Cell(enum.IntEnum):
@@ -33,15 +36,23 @@ _MOVINGAI = _legend(wall="@OTW", free=".GS")
 
 def read_map(path: str | Path, legend: Mapping[str, str] | None = None) -> Int[np.ndarray, "rows columns"]:
     """The `Cell` codes of a UTF-8 map file; see `parse_map`. Errors name the file."""
-    path = Path(path)
-    if path.stat().st_size > 2 * MAX_CELLS:
-        raise ValueError(f"{path}: the file is too large for a map, which has at most {MAX_CELLS:,} cells")
-    try:
-        return parse_map(path.read_text(encoding="utf-8-sig"), legend)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    with naming(path):
+        return parse_map(read_text(path, "map", _MAX_BYTES), legend)
+
+
+def read_maps(
+    path: str | Path, legend: Mapping[str, str] | None = None
+) -> Int[np.ndarray, "layouts rows columns"]:
+    """`read_map` for a file of several maps of one size, with empty lines between them."""
+    grids = []
+    with naming(path):
+        text = re.sub(r"\A\s*\n", "", read_text(path, "map", _MAX_BYTES).rstrip())
+        for number, layout in enumerate(re.split(r"\n\s*\n", text), 1):
+            with naming(f"layout {number}"):
+                grids.append(parse_map(layout, legend))
+                if grids[-1].shape != grids[0].shape:
+                    raise ValueError("all layouts must have the same rows and columns")
+    return np.stack(grids)
 
 
 def parse_map(text: str, legend: Mapping[str, str] | None = None) -> Int[np.ndarray, "rows columns"]:

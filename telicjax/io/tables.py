@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float
+
+from telicjax.io.cells import clean, numbers
+from telicjax.io.text import naming, read_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,12 +22,8 @@ if TYPE_CHECKING:
 MAX_BYTES = 256 * 2**20
 
 _SEPARATORS = "\t;,"
-_HEADER_ROWS = 30
-_BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>"})
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# The header is sought in this many rows and characters.
+_HEADER_ROWS, _HEADER_SIZE = 30, 2**20
 
 
 def read_table(
@@ -59,53 +57,15 @@ def read_cells(
     path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True
 ) -> "pd.DataFrame":
     """`read_table`, with every cell left as text."""
-    path = Path(path)
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"the file is larger than the {MAX_BYTES // 2**20} MB that a table may have")
-        return _parse(path.read_text(encoding="utf-8-sig"), columns, header)
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: the file is not UTF-8 text; save it as CSV in UTF-8") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def numbers(table: "pd.DataFrame", column: Any) -> Float[np.ndarray, " rows"]:
-    """A column as finite numbers, with NaN for blanks. Any other cell is named in a `ValueError`."""
-    codes, distinct = table[column].factorize()
-    texts = [clean(value) for value in distinct]
-    commas = [text for text in texts if text and _DECIMAL_COMMA.fullmatch(text)]
-    # 1,234 could be either; one 0,5 in a column without points settles it.
-    if not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in text for text in texts if text):
-        texts = [text and text.replace(",", ".") for text in texts]
-    values = [np.nan if text is None else as_number(text) for text in texts]
-    if None in values:
-        code = values.index(None)
-        hint = "; write it with a decimal point and no comma" if texts[code] in commas else ""
-        where = place(table, codes == code, column)
-        raise ValueError(f"{where}: {str(distinct[code])[:60]!r} is not a finite number{hint}")
-    return np.array([*values, np.nan], float)[codes]
-
-
-def clean(value: Any) -> str | None:
-    """A cell's text without stray spacing, or `None` if it is blank."""
-    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
-    return None if text.lower() in _BLANKS else text
-
-
-def as_number(text: str) -> float | None:
-    """The finite number that the text spells, with `true` as 1 and `false` as 0, if there is one."""
-    text = text.replace("\N{MINUS SIGN}", "-")
-    value = float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text.lower())
-    return value if value is not None and np.isfinite(value) else None
-
-
-def place(table: "pd.DataFrame", rows: np.ndarray, column: Any) -> str:
-    """Where the first of the marked rows is, for a message."""
-    unit = "line" if table.index.name == "line" else "row"
-    return f"{unit} {table.index[np.argmax(rows)]}, column {column!r}"
+    # The csv module refuses a cell as long as a recorded mouse path, even in a column that is not read.
+    usual_limit = csv.field_size_limit(MAX_BYTES)
+    with naming(path):
+        try:
+            return _parse(read_text(path, "CSV table", MAX_BYTES), columns, header)
+        except OSError as error:
+            raise ValueError(error.strerror) from None
+        finally:
+            csv.field_size_limit(usual_limit)
 
 
 def find_columns(names: Sequence[Any], wanted: Iterable[Any]) -> list[int]:
@@ -120,7 +80,10 @@ def find_columns(names: Sequence[Any], wanted: Iterable[Any]) -> list[int]:
             shown = [str(other)[:40] for other in names if other != ""]
             near = difflib.get_close_matches(str(name), shown, 1)
             hint = f" (is it {near[0]!r}?)" if near else ""
-            raise ValueError(f"there is no column {name!r}{hint}; the columns are {str(shown[:30])[1:-1]}")
+            listed = f"the columns are {str(shown[:30])[1:-1]}"
+            if len(names) == 1:
+                listed = "there is just one, and columns must be separated by commas, semicolons or tabs"
+            raise ValueError(f"there is no column {name!r}{hint}; {listed}")
         positions += found
     return positions
 
@@ -147,7 +110,7 @@ def _find_header(text: str, columns: Sequence[str] | None) -> tuple[str, int, li
     wanted = set(map(_folded, columns or ()))
     candidates = []
     for separator in _SEPARATORS:
-        rows = list(itertools.islice(_rows(text[: 2**17 - 1], separator, strict=False), _HEADER_ROWS))
+        rows = list(itertools.islice(_rows(text[:_HEADER_SIZE], separator, strict=False), _HEADER_ROWS))
         for line, row in rows if wanted else rows[:1]:
             matches = len(wanted & set(map(_folded, row)))
             splits = len(row) > 1
@@ -172,7 +135,9 @@ def _parse(text: str, columns: Sequence[str] | None, header: bool) -> "pd.DataFr
         if line < top + header:
             continue
         if len(row) != len(names) and any(map(str.strip, map(str, row[len(names) :] or names[len(row) :]))):
-            raise ValueError(f"line {line} has {len(row)} cells, but line {top} has {len(names)}")
+            row_names = header and not lines and len(row) == len(names) + 1
+            hint = "; if the first column holds row names, give it a name too" if row_names else ""
+            raise ValueError(f"line {line} has {len(row)} cells, but line {top} has {len(names)}{hint}")
         lines.append(line)
         cells += [row[i] if i < len(row) else "" for i in kept]
     if not lines:

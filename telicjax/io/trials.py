@@ -1,25 +1,25 @@
 """Trial tables, one row a step, as padded arrays with one row an episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from telicjax.io.labels import Label, as_label, encode, sentinel, suspect
-from telicjax.io.tables import find_columns, numbers, place, read_cells
+from telicjax.io.cells import numbers, place
+from telicjax.io.labels import Label, as_labels, encode, is_among, show
+from telicjax.io.missing import Missing, check_labels, check_rewards, missing_codes
+from telicjax.io.ragged import require_size
+from telicjax.io.tables import find_columns, read_cells
+from telicjax.io.text import naming
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_STEPS = 100_000_000
-"""The most that episodes times the longest episode's steps may be."""
+Where = Mapping[str, Label | Sequence[Label]] | None
 
-GROUPS = ("subject", "condition", "block", "episode")
-Missing = Label | Sequence[Label] | Mapping[str, Label | Sequence[Label]] | None
-
-# A named missing code that is a reward this rarely could as well be missing as real.
-_RARE_SHARE = 0.05
+_GROUPS = ("subject", "condition", "block", "episode")
+_STEPS = ("state", "action", "reward")
 
 
 class Trials(NamedTuple):
@@ -36,48 +36,86 @@ def read_trials(
     *,
     missing: Missing,
     labels: Mapping[str, Sequence[Any] | None],
+    where: Where = None,
 ) -> Trials:
     """Read the columns, given by role; `Episodes.from_table` describes the roles and the options."""
     if "state" not in columns and "action" not in columns:
         raise ValueError("name the action column, the state column or both")
-    names = list(dict.fromkeys(columns.values()))
-    if not isinstance(source, str | Path):
+    for role, name in columns.items():
+        if not isinstance(name, Hashable):
+            raise ValueError(f"{role} must name one column, not {name!r}; join them into one first")
+    table = read_rows(source, columns.values(), where)
+    with naming(source):
+        return _arrange(_without_breaks(table, columns), columns, missing, labels)
+
+
+def read_rows(source: "str | Path | pd.DataFrame", columns: Iterable[Any], where: Where) -> "pd.DataFrame":
+    """The named columns of a file or DataFrame, in the rows that hold one of the values in `where`."""
+    import pandas as pd
+
+    if not isinstance(where, Mapping | None):
+        raise ValueError(f'where must map columns to values, as in {{"task": "choice"}}, not {where!r}')
+    names: list[Any] = list(dict.fromkeys([*columns, *(where or {})]))
+    if isinstance(source, pd.DataFrame):
         table = source.iloc[:, find_columns(list(source.columns), names)].set_axis(names, axis=1)
-        return _arrange(table, columns, missing, labels)
-    table = read_cells(source, names)
-    try:
-        return _arrange(table, columns, missing, labels)
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-
-
-def require_size(episodes: int, steps: int) -> None:
-    """Refuse episodes whose padded arrays would be too large."""
-    if episodes * steps > MAX_STEPS:
+    elif isinstance(source, str | Path):
+        table = read_cells(source, names)
+    else:
         raise ValueError(
-            f"{episodes:,} episodes padded to {steps:,} steps are more than the limit of {MAX_STEPS:,} steps"
+            f"table must be one file or a DataFrame, not a {type(source).__name__}; "
+            "pandas.concat(map(tx.read_table, files)) joins several files"
         )
+    kept = np.ones(len(table), bool)
+    with naming(source):
+        for column, values in (where or {}).items():
+            wanted, found = as_labels(values), encode(table, column)[1]
+            if absent := sorted(wanted - {None, *found}, key=str):
+                raise ValueError(f"where asks for {absent[0]!r}, but column {column!r} holds {show(found)}")
+            kept &= is_among(table, column, wanted)
+    return table.loc[kept]
 
 
-def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing, given: Mapping) -> Trials:
-    if table.empty:
-        raise ValueError("the table has no rows")
-    codes = missing_codes(missing, columns)
-    steps, groups, labels = {}, {}, {}
-    for role in (role for role in GROUPS if role in columns):
-        groups[role], labels[role] = _groups(table, columns[role], given.get(role))
+def _without_breaks(table: "pd.DataFrame", columns: Mapping[str, Any]) -> "pd.DataFrame":
+    """Leave out rows such as instructions and pauses, which have neither a step nor a place in an episode."""
+    blank = {role: table[name].isna().to_numpy() for role, name in columns.items()}
+    no_step = np.all([blank.pop(role) for role in _STEPS if role in columns], axis=0)
+    return table.loc[~(no_step & np.any(list(blank.values()), axis=0))]
+
+
+def _steps(
+    table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing, given: Mapping
+) -> tuple[dict[str, np.ndarray], dict[str, tuple], np.ndarray]:
+    """Each row's state, action and reward, the labels of the first two, and whether the row has them all."""
+    codes, steps, labels = missing_codes(missing, columns), {}, {}
     for role in (role for role in ("state", "action") if role in columns):
-        steps[role], labels[role] = _choices(table, columns[role], role, codes[role], given.get(role))
+        steps[role], labels[role] = encode(table, columns[role], missing=codes[role], labels=given.get(role))
+        if given.get(role) is None:
+            check_labels(table, columns[role], role, steps[role], labels[role])
     answered = np.all([values >= 0 for values in steps.values()], axis=0)
-    if "reward" in columns:
-        steps["reward"] = _rewards(table, columns["reward"], answered, codes["reward"])
-        if not isinstance(missing, Mapping) or columns["reward"] not in missing:
-            _check_rewards(table, columns["reward"], steps["reward"], set().union(*codes.values()))
+    if (column := columns.get("reward")) is not None:
+        known = answered & ~is_among(table, column, codes["reward"])
+        steps["reward"] = np.full(len(table), np.nan)
+        steps["reward"][known] = numbers(table.loc[known], column)
+        if not isinstance(missing, Mapping) or column not in missing:
+            check_rewards(table, column, steps["reward"], set().union(*codes.values()))
         answered &= ~np.isnan(steps["reward"])
     if not answered.any():
         empty = [columns[role] for role, values in steps.items() if np.all(np.isnan(values) | (values < 0))]
         raise ValueError("every trial is missed" + (f": column {empty[0]!r} has no values" if empty else ""))
+    if "action" in columns and given.get("action") is None:
+        # The key that ends an instruction screen must not become one more action for a learner to avoid.
+        taken, steps["action"][answered] = np.unique(steps["action"][answered], return_inverse=True)
+        labels["action"] = tuple(labels["action"][code] for code in taken)
+    return steps, labels, answered
 
+
+def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing, given: Mapping) -> Trials:
+    if table.empty:
+        raise ValueError("the table has no rows that are trials")
+    groups, labels = {}, {}
+    for role in (role for role in _GROUPS if role in columns):
+        groups[role], labels[role] = _groups(table, columns[role], given.get(role))
+    steps, step_labels, answered = _steps(table, columns, missing, given)
     episode = np.zeros(len(table), np.int64)
     for values in groups.values():
         episode = np.unique(episode * (values.max() + 1) + values, return_inverse=True)[1]
@@ -91,65 +129,19 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
         blank = 0 if role == "reward" else -1
         arrays[role] = np.full((len(first), lengths.max()), blank, values.dtype)
         arrays[role][episode, position] = values if role == "state" else np.where(answered, values, blank)
-    return Trials(arrays, labels, lengths - np.bincount(episode[answered], minlength=len(first)))
-
-
-def missing_codes(missing: Missing, columns: Mapping[str, Any]) -> dict[str, set]:
-    """The missing codes of each role that can have any."""
-
-    def listed(codes: Any) -> set:
-        return {as_label(code) for code in (codes if np.ndim(codes) else [codes])} - {None}
-
-    roles = [role for role in ("state", "action", "reward") if role in columns]
-    if not isinstance(missing, Mapping):
-        return {role: set() if role == "reward" else listed(missing) for role in roles}
-    names = [columns[role] for role in roles]
-    if unknown := [name for name in missing if name not in names]:
-        raise ValueError(f"missing names the column {unknown[0]!r}, which is not one of {names}")
-    return {role: listed(missing.get(columns[role])) for role in roles}
+    return Trials(
+        arrays, labels | step_labels, lengths - np.bincount(episode[answered], minlength=len(first))
+    )
 
 
 def _groups(table: "pd.DataFrame", column: Any, given: Sequence | None) -> tuple[np.ndarray, tuple]:
     codes, labels = encode(table, column, labels=given)
     if np.any(codes < 0):
-        raise ValueError(f"{place(table, codes < 0, column)}: the cell is blank, but every row needs a value")
-    return codes, labels
-
-
-def _choices(
-    table: "pd.DataFrame", column: Any, role: str, missing: set, given: Sequence | None
-) -> tuple[np.ndarray, tuple]:
-    codes, labels = encode(table, column, missing=missing, labels=given)
-    if given is None and labels and (doubt := suspect(labels, np.bincount(codes[codes >= 0]))):
-        code, reason = doubt
         raise ValueError(
-            f"{place(table, codes == code, column)}: {labels[code]!r} {reason}. Correct it, set "
-            f"missing={labels[code]!r} to drop such trials, or list every real {role} in {role}_labels"
+            f"{place(table, codes < 0, column)}: the cell is blank, but every trial needs a value; "
+            "if this row is no trial, pick those that are with where"
         )
     return codes, labels
-
-
-def _rewards(table: "pd.DataFrame", column: Any, answered: np.ndarray, missing: set) -> np.ndarray:
-    codes, distinct = table[column].factorize()
-    known = answered & ~np.array([*(as_label(value) in missing for value in distinct), True])[codes]
-    rewards = np.full(len(table), np.nan)
-    rewards[known] = numbers(table.loc[known], column)
-    return rewards
-
-
-def _check_rewards(table: "pd.DataFrame", column: Any, rewards: np.ndarray, missing: set) -> None:
-    """Name a reward that may be a missing code: a rare one that is such a code elsewhere, or -999."""
-    values, counts = np.unique(rewards[~np.isnan(rewards)], return_counts=True)
-    rare = counts < _RARE_SHARE * counts.sum()
-    doubtful = rare & np.isin(values, [code for code in missing if not isinstance(code, str)])
-    if (far := sentinel(values)) is not None:
-        doubtful[far] = True
-    if doubtful.any():
-        value = values[np.argmax(doubtful)]
-        raise ValueError(
-            f"{place(table, rewards == value, column)}: {value:g} may be a reward or a missing code. Give "
-            f"missing by column: {{{column!r}: {value:g}}} drops such trials; {{{column!r}: []}} keeps them"
-        )
 
 
 def _positions(table: "pd.DataFrame", column: Any, episode: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Which places were subjects heading for, given the paths that they took through a maze?"""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,14 +10,16 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from telicjax.behavior.inference import goal_policy, infer_goal, policy_log_probs
-from telicjax.core.status import Status
+from telicjax.behavior.goal_policies import goal_policy, policy_log_probs
+from telicjax.behavior.inference import infer_goal
 from telicjax.io.labels import encode
-from telicjax.io.maps import Cell, parse_map, read_map
-from telicjax.io.tables import read_cells
-from telicjax.io.trials import missing_codes
+from telicjax.io.maps import Cell, read_map, read_maps
+from telicjax.io.missing import missing_codes
+from telicjax.io.text import naming
+from telicjax.io.trials import read_rows
 from telicjax.plots.grids import plot_cell_values
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.studies.display import status_names
 from telicjax.studies.study import Count, File, Run
 from telicjax.studies.trials import TableConfig, describe, dropped_by_subject, label_names, named_columns
 from telicjax.telic.rollouts import rollout
@@ -53,41 +54,38 @@ def load_grids(config: Config) -> np.ndarray:
     """The map or, with a condition column, each of the maps that empty lines separate."""
     if not config.map:
         return np.asarray(GridWorld.rooms(2, 2).grid)[None]
-    if not config.condition:
-        return read_map(config.map, config.legend)[None]
-    grids = []
-    try:
-        for text in re.split(r"\n\s*\n", Path(config.map).read_text(encoding="utf-8-sig").rstrip()):
-            grid = parse_map(text, config.legend)
-            if grids and grid.shape != grids[0].shape:
-                raise ValueError("all layouts must have the same rows and columns")
-            grids.append(grid)
-    except ValueError as error:
-        raise ValueError(f"{config.map}, layout {len(grids) + 1}: {error}") from None
-    return np.stack(grids)
+    return (
+        read_maps(config.map, config.legend)
+        if config.condition
+        else read_map(config.map, config.legend)[None]
+    )
 
 
 def load_paths(config: Config, shape: tuple[int, ...]) -> Episodes:
     """The table's paths, with state `row · columns + column` whichever way it gives positions."""
     columns = named_columns(config, "subject", "condition", "episode", "trial")
     cells = range(config.origin, config.origin + shape[0] * shape[1])
+    where = config.where or None
     if not config.row:
         return Episodes.from_table(
-            config.data, **columns, state=config.cell, missing=config.missing, state_labels=cells
+            config.data, **columns, state=config.cell, where=where, missing=config.missing, state_labels=cells
         )
-    table = read_cells(config.data, list(dict.fromkeys([*columns.values(), config.row, config.column])))
+    table = read_rows(config.data, [*columns.values(), config.row, config.column], where)
     missing = missing_codes(config.missing, {"state": config.row, "action": config.column})
-    try:
-        row, column = (
-            encode(table, name, missing=codes, labels=range(config.origin, config.origin + size))[0]
-            for name, codes, size in zip((config.row, config.column), missing.values(), shape, strict=True)
+    with naming(config.data):
+        try:
+            row, column = (
+                encode(table, name, missing=codes, labels=range(config.origin, config.origin + size))[0]
+                for name, codes, size in zip(
+                    (config.row, config.column), missing.values(), shape, strict=True
+                )
+            )
+        except ValueError as error:
+            raise ValueError(f"{error}, or else check the settings row, column and origin") from None
+        cell = np.where((row < 0) | (column < 0), np.nan, row * shape[1] + column + config.origin)
+        return Episodes.from_table(
+            table.assign(**{config.row: cell}), **columns, state=config.row, state_labels=cells
         )
-        table[config.row] = np.where(
-            (row < 0) | (column < 0), np.nan, row * shape[1] + column + config.origin
-        )
-        return Episodes.from_table(table, **columns, state=config.row, state_labels=cells)
-    except ValueError as error:
-        raise ValueError(f"{config.data}: {error}") from None
 
 
 def simulate(
@@ -96,12 +94,11 @@ def simulate(
     """Paths toward a reward that falls off around one random cell, and that reward."""
     subjects, paths, steps = config.simulated
     centre = np.random.default_rng(config.seed).choice(np.argwhere(free))
-    rewards = np.exp(-np.sum((np.argwhere(free | True) - centre) ** 2, axis=1) / 4)
+    rewards = np.exp(-np.sum((np.argwhere(np.ones_like(free)) - centre) ** 2, axis=1) / 4)
     policy = goal_policy(rewards, env, discount=config.discount)
     rollouts = rollout(policy, env, steps, key=key, n_samples=subjects * paths)
-    return Episodes(rollouts.states, subject=np.arange(subjects * paths) // paths + 1), rewards.reshape(
-        free.shape
-    )
+    episodes = Episodes(rollouts.states, subject=np.arange(subjects * paths) // paths + 1)
+    return episodes, rewards.reshape(free.shape)
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
@@ -127,7 +124,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     try:
         guessed = policy_log_probs(TabularPolicy.uniform(free[0].size, 4), episodes, layouts)
     except ValueError as error:
-        raise ValueError(f"{error}; check the settings origin, episode and bump") from None
+        raise ValueError(f"{error}; check the settings origin, row, column, episode and bump") from None
 
     run.say("inferring the goal from all paths, then from each half to score the other")
     options: dict[str, Any] = {"discount": config.discount, "regularization": config.regularization}
@@ -150,7 +147,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             visits=(dims, np.bincount(states[states >= 0], minlength=free[0].size).reshape(free.shape[1:])),
             dropped=("subject", dropped_by_subject(episodes)),
             log_likelihood=float(fit.log_likelihood),
-            status=Status(int(fit.status)).name.lower(),
+            status=status_names(xr.DataArray(np.asarray(fit.status)))[0],
             held_out_failures=failures,
             source=describe(episodes, source, "moves"),
         )

@@ -20,6 +20,8 @@ class TableConfig(StudyConfig, frozen=True, kw_only=True):
     subject: str = "subject"
     condition: str = ""
     trial: str = ""
+    # Left unset, it is no part of the run's identity.
+    where: dict[str, Label | list[Label]] | msgspec.UnsetType = msgspec.UNSET
     missing: list[Label] | dict[str, Label | list[Label]] = msgspec.field(default_factory=list)
 
 
@@ -49,6 +51,7 @@ def load_choices(config: ChoiceConfig) -> tuple[Episodes, str]:
     episodes = Episodes.from_table(
         config.data,
         **columns,
+        where=config.where or None,
         missing=config.missing,
         state_labels=config.state_labels or None,
         action_labels=config.action_labels or None,

@@ -12,7 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.checks import as_float, is_traced, require, require_finite, require_shape
 from telicjax.io.labels import Label
-from telicjax.io.trials import Missing, read_trials, require_size
+from telicjax.io.missing import Missing
+from telicjax.io.ragged import pad_lists
+from telicjax.io.trials import Where, read_trials
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -117,35 +119,15 @@ class Episodes(eqx.Module):
 
         `None` or NaN marks a missed trial.
         """
-        given = {"states": states, "actions": actions, "rewards": rewards}
-        rows = {name: _sequences(name, value) for name, value in given.items() if value is not None}
-        if "states" not in rows and "actions" not in rows:
-            raise ValueError("give states, actions or both")
-        lengths = {name: np.array([len(row) for row in value]) for name, value in rows.items()}
-        lead = "actions" if "actions" in rows else "states"
-        steps = lengths[lead]
-        for name, found in lengths.items():
-            if len(found) != len(steps):
-                raise ValueError(f"{name} has {len(found)} episodes, but {lead} has {len(steps)}")
-            if np.any(odd := (found != steps) & (found != steps + (name == "states"))):
-                i = np.argmax(odd)
-                raise ValueError(f"episode {i} has {found[i]} {name} but {steps[i]} {lead}")
-        width = max(1, *(int(found.max()) for found in lengths.values()))
-        require_size(len(steps), width)
-        padded = {name: np.full((len(steps), width), np.nan) for name in rows}
-        for name, value in rows.items():
-            padded[name][np.arange(width) < lengths[name][:, None]] = np.concatenate(value)
-            if name != "rewards" and np.any(padded[name] < 0):
-                raise ValueError(f"{name} holds a negative value; mark a missed trial with None or NaN")
-        answered = ~np.any([np.isnan(value) for value in padded.values()], axis=0)
+        arrays, dropped = pad_lists(states, actions, rewards)
         return cls(
-            np.nan_to_num(padded["states"], nan=-1, posinf=np.inf) if "states" in rows else None,
-            np.where(answered, padded["actions"], -1) if "actions" in rows else None,
-            rewards=np.where(answered, padded["rewards"], 0) if "rewards" in rows else None,
+            arrays.get("states"),
+            arrays.get("actions"),
+            rewards=arrays.get("rewards"),
             subject=subject,
             condition=condition,
             block=block,
-            dropped=steps - answered.sum(1),
+            dropped=dropped,
         )
 
     @classmethod
@@ -161,6 +143,7 @@ class Episodes(eqx.Module):
         block: str | None = None,
         episode: str | None = None,
         trial: str | None = None,
+        where: Where = None,
         missing: Missing = None,
         state_labels: Sequence[Any] | None = None,
         action_labels: Sequence[Any] | None = None,
@@ -175,6 +158,7 @@ class Episodes(eqx.Module):
         Args:
             trial: a column that numbers the steps of an episode; its gaps are missed trials. By default the
                 rows are in order.
+            where: reads only the rows with these values, as in `{"task": "choice", "session": [1, 2]}`.
             missing: the codes of a missed trial in the state and action columns, or codes by column name.
             state_labels: every state, in the environment's order, such as `range(1, 101)`. By default those
                 in the table, sorted. `action_labels` and `condition_labels` are alike.
@@ -184,6 +168,7 @@ class Episodes(eqx.Module):
         arrays, labels, dropped = read_trials(
             table,
             {role: name for role, name in named.items() if name is not None},
+            where=where,
             missing=missing,
             labels={"state": state_labels, "action": action_labels, "condition": condition_labels},
         )
@@ -283,13 +268,3 @@ def _group(name: str, values: Any, labels: tuple | None, size: int) -> tuple[Arr
     if labels is not None:
         require(lambda _, x: x < len(labels), values, message=f"{name} holds a code that has no label")
     return jnp.asarray(_codes(name, values, least=0)), labels
-
-
-def _sequences(name: str, episodes: Sequence[Any]) -> list[np.ndarray]:
-    try:
-        rows = [np.asarray(row, float) for row in episodes]
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must hold numbers; Episodes.from_table reads text labels") from None
-    if not rows or any(row.ndim != 1 for row in rows):
-        raise ValueError(f"{name} must be a list of episodes, each a list of steps, as in [[0, 1], [2]]")
-    return rows

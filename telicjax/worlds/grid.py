@@ -55,7 +55,7 @@ class GridWorld(eqx.Module):
         targets = _targets(codes != Cell.WALL, cells, MOVES[:neighbours])
         holes = kinds == Cell.HOLE
         targets[holes] = np.flatnonzero(holes)[:, None]
-        if is_traced(slip) or slip != 0:
+        if is_traced(slip) or np.asarray(slip) != 0:
             successors = np.broadcast_to(targets[:, None], (len(cells), neighbours, neighbours))
             odds = (1 - slip) * np.eye(neighbours) + slip / neighbours  # pyright: ignore[reportOperatorIssue]
             probs = jnp.broadcast_to(as_float(odds), successors.shape)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from telicjax.core.logspace import normalize
 from telicjax.worlds.environment import Environment
 
 
@@ -41,6 +42,30 @@ def surely_ending(
         jnp.unpackbits(solvable, axis=-1, count=goals).T.astype(bool),
         jnp.moveaxis(jnp.unpackbits(safe_actions(solvable), axis=-1, count=goals), -1, 0).astype(bool),
     )
+
+
+@jax.jit
+def restrict(
+    environment: Environment,
+    weights: Array,
+    terminal: Array,
+    goals: Array | None,
+    discount: Array,
+    valid: Array,
+) -> tuple[Array, ...]:
+    """A task family's `weights`, `terminal`, `solvable`, `allowed` and `unreachable`."""
+    shape = (len(weights), environment.n_states)
+    terminal = jnp.broadcast_to(terminal, shape)
+    if goals is not None:
+        terminal |= goals[:, None] == jnp.arange(shape[1])[None]
+        valid &= jnp.all((goals >= 0) & (goals < shape[1]))
+    # With a discount every pair has a value, as if each state were an end.
+    solvable, safe = surely_ending(environment, terminal | (discount < 1), jnp.array(goals is None))
+    free = terminal | ~solvable | (discount < 1)
+    allowed = jnp.where(free[..., None], environment.legal[None], safe)
+    weights = jnp.broadcast_to(weights.reshape(shape[0], -1), shape)
+    kept = jnp.where(valid, normalize(jnp.where(solvable, weights, 0), None), jnp.nan)
+    return kept, terminal, solvable, allowed, jnp.sum(~solvable & (weights > 0))
 
 
 def _any(bits: Array, axis: int) -> Array:

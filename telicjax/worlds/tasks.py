@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -17,12 +16,12 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
-from telicjax.core.logspace import normalize, safe_divide
 from telicjax.core.memory import require_memory
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.graph import Graph
 from telicjax.worlds.gymnasium_tables import gymnasium_table
-from telicjax.worlds.reachability import surely_ending
+from telicjax.worlds.reachability import restrict
+from telicjax.worlds.rewards import charge_failures, expected_rewards
 
 # Arrays of G × S × A numbers that the leanest solver, at infinite beta, holds at its peak.
 _LEAST_COPIES = 5
@@ -87,7 +86,7 @@ class TaskFamily(eqx.Module):
         """
         _require_environment(environment)
         states = environment.n_states
-        rewards = _expected_rewards(environment, as_float(rewards), by_outcome)
+        rewards = expected_rewards(environment, as_float(rewards), by_outcome)
         terminal = np.zeros(states, bool) if terminal is None else terminal
         count = len(rewards) if np.ndim(terminal) < 2 or len(rewards) > 1 else np.shape(terminal)[0]
         if goals is not None:
@@ -106,7 +105,7 @@ class TaskFamily(eqx.Module):
         self.graph = None if is_traced(environment.successors) else Graph(environment.successors)
         self.discount = jnp.asarray(discount, rewards.dtype)
         self.goals = jnp.arange(count, dtype=jnp.int32) if goals is None else goals
-        self.weights, self.terminal, self.solvable, self.allowed, self.unreachable = _restrict(
+        self.weights, self.terminal, self.solvable, self.allowed, self.unreachable = restrict(
             environment,
             weights.astype(rewards.dtype),
             jnp.asarray(terminal, bool),
@@ -146,10 +145,10 @@ class TaskFamily(eqx.Module):
             lambda xp, c: xp.isfinite(c) & (c > 0), costs, message="step_costs must be positive and finite"
         )
         rewards = jnp.where(positive, -costs, jnp.nan).reshape((1,) * (3 - costs.ndim) + costs.shape)
-        undiscounted = not is_traced(discount) and discount == 1
-        if not undiscounted and (is_traced(environment.done) or np.any(environment.done)):
+        undiscounted = not is_traced(discount) and np.asarray(discount) == 1
+        if not undiscounted and (is_traced(environment.done) or np.asarray(environment.done).any()):
             require_within("discount", discount, 0, 1)
-            rewards = _charge_failures(environment, rewards, goals, jnp.asarray(discount, costs.dtype))
+            rewards = charge_failures(environment, rewards, goals, jnp.asarray(discount, costs.dtype))
         return cls(environment, rewards, weights=weights, discount=discount, goals=goals)
 
     @classmethod
@@ -202,57 +201,3 @@ def _goal_states(goals: Any, states: int) -> Int[Array, " G"]:
         raise ValueError(message)
     require(lambda _, g: (g >= 0) & (g < states), goals, message=message)
     return jnp.asarray(goals, jnp.int32)
-
-
-def _expected_rewards(environment: Environment, rewards: Array, by_outcome: bool) -> Float[Array, "#G #S #A"]:
-    states, actions, outcomes = environment.probs.shape
-    given = list(rewards.shape)
-    rewards = rewards[None] if rewards.ndim == 2 else rewards
-    full = (states, actions, outcomes if by_outcome else states)
-    if (
-        rewards.ndim not in (3, 4)
-        or not rewards.size
-        or any(size not in (1, wanted) for size, wanted in zip(rewards.shape[1:], full, strict=False))
-    ):
-        raise ValueError(
-            f"rewards must have shape [G, {states}, {actions}] or [G, {states}, {actions}, {full[2]}], "
-            f"not {given}"
-        )
-    require_finite("rewards", rewards)
-    rewards = rewards.astype(jnp.result_type(rewards, environment.probs))
-    if rewards.ndim == 3:
-        return rewards
-    if not by_outcome and rewards.shape[3] > 1:
-        rewards = jnp.take_along_axis(rewards, environment.successors[None], axis=3)
-    return jnp.sum(normalize(environment.probs)[None] * rewards, axis=3)
-
-
-@jax.jit
-def _charge_failures(environment: Environment, rewards: Array, goals: Array, discount: Array) -> Array:
-    fails = environment.done[None] & (environment.successors[None] != goals[:, None, None, None])
-    chance = jnp.sum(environment.probs[None] * fails, axis=3)
-    return rewards + chance * rewards.min() * safe_divide(discount, 1 - discount)
-
-
-@jax.jit
-def _restrict(
-    environment: Environment,
-    weights: Array,
-    terminal: Array,
-    goals: Array | None,
-    discount: Array,
-    valid: Array,
-) -> tuple[Array, ...]:
-    """The fields `weights`, `terminal`, `solvable`, `allowed` and `unreachable`."""
-    shape = (len(weights), environment.n_states)
-    terminal = jnp.broadcast_to(terminal, shape)
-    if goals is not None:
-        terminal |= goals[:, None] == jnp.arange(shape[1])[None]
-        valid &= jnp.all((goals >= 0) & (goals < shape[1]))
-    # With a discount every pair has a value, as if each state were an end.
-    solvable, safe = surely_ending(environment, terminal | (discount < 1), jnp.array(goals is None))
-    free = terminal | ~solvable | (discount < 1)
-    allowed = jnp.where(free[..., None], environment.legal[None], safe)
-    weights = jnp.broadcast_to(weights.reshape(shape[0], -1), shape)
-    kept = jnp.where(valid, normalize(jnp.where(solvable, weights, 0), None), jnp.nan)
-    return kept, terminal, solvable, allowed, jnp.sum(~solvable & (weights > 0))

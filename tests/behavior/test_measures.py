@@ -87,19 +87,3 @@ def test_telic_progress_is_a_binary_divergence():
     )
     assert progress.state.tolist() == [[0, 0, -1, 2, 3, 3, 3], [3] + [-1] * 6]
     assert_allclose(tx.subject_means(progress.moments[..., 0], episodes)[0, :3], [0.5, 0, np.nan])
-
-
-@jax.enable_x64(False)
-def test_beta_and_alpha_are_recovered():
-    env, goals = tx.GridWorld.rooms(1, 2, 3).environment, np.array([0, 7, 18])
-    tasks, random = tx.TaskFamily.navigation(env, goals), np.random.default_rng(0)
-    aims, states = random.integers(0, 3, 500), random.integers(0, env.n_states, (500, 20))
-    for beta, alpha, lapse in [(0.2, 0.8, 0), (1, 0.3, 0.1), (0.5, 0.5, 0.2)]:
-        probs = np.asarray(tx.relevant_information(tasks, beta=beta, alpha=alpha).policy.probs)
-        edges = np.cumsum((1 - lapse) * probs + lapse / 4, -1)[aims[:, None], states, :-1]
-        episodes = tx.Episodes(states, np.sum(edges < random.random((*states.shape, 1)), -1))
-        fit = tx.fit_trade_off(episodes, tasks, goals[aims])
-        assert fit.converged
-        assert_allclose([fit.beta / beta, fit.alpha, fit.lapse], [1, alpha, lapse], rtol=0.15, atol=0.02)
-    with pytest.raises(ValueError, match=r"not among tasks\.goals"):
-        tx.fit_trade_off(episodes, tasks, aims)

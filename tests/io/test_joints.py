@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,22 @@ def test_lines_without_a_weight_count_once(tmp_path):
 def test_doubtful_tables_are_named_and_never_guessed(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def test_fuzzed_files_give_a_table_or_a_message(tmp_path):
+    draw, path, read = random.Random(0), tmp_path / "joint.csv", 0
+    pieces = [*',;\t\n" -.e019x\0', "NaN", "1e400", ""]
+    for _ in range(250):
+        text = list(draw.choice(["x,y,p\na,u,1\nb,v,0.5\n", ",u,v\na,1,2\nb,0,3\n", "3,1\n0.5,2\n"]))
+        for _ in range(draw.randint(1, 3)):
+            at = draw.randrange(len(text) + 1)
+            text[at : at + draw.choice([0, 1, 1, 6])] = draw.choice(pieces)
+        path.write_text("".join(text))
+        try:
+            joint = tx.read_joint(path)
+        except ValueError as error:
+            assert type(error) is ValueError and str(error).startswith(f"{path}: "), text
+        else:
+            read += 1
+            assert joint.table.shape == (len(joint.x), len(joint.y)) and np.all(joint.table >= 0)
+    assert 0 < read < 250

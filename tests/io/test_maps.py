@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from telicjax.io.maps import parse_map, read_map
+from telicjax.io.maps import parse_map, read_map, read_maps
 
 PLAIN = "#####\n#S.H#\n#.#G#\n#####\n"
 CODES = [[0, 0, 0, 0, 0], [0, 2, 1, 4, 0], [0, 1, 0, 3, 0], [0, 0, 0, 0, 0]]
@@ -61,9 +61,27 @@ def test_a_bad_map_names_the_cause(text, cause):
         parse_map(text)
 
 
-def test_fuzzed_files_give_a_map_or_a_message(tmp_path):
+def test_a_file_of_layouts_names_the_one_at_fault(tmp_path):
+    path = tmp_path / "maps"
+    path.write_bytes(f"\n\n{PLAIN} \n\n{PLAIN}\n".replace("\n", "\r\n").encode())
+    np.testing.assert_array_equal(read_maps(path), [CODES, CODES])
+    path.write_text(f"{PLAIN}\n..")
+    with pytest.raises(ValueError, match="maps: layout 2: all layouts must have the same"):
+        read_maps(path)
+
+
+@pytest.mark.parametrize("reader", [read_map, read_maps])
+def test_a_file_past_the_limit_is_refused_unread(tmp_path, reader):
+    with (tmp_path / "map").open("wb") as file:
+        file.truncate(2**25 + 1)
+    with pytest.raises(ValueError, match="larger than the 32 MB"):
+        reader(tmp_path / "map")
+
+
+@pytest.mark.parametrize("reader", [read_map, read_maps])
+def test_fuzzed_files_give_a_map_or_a_message(tmp_path, reader):
     rng, path, read = random.Random(0), tmp_path / "map", 0
-    for _ in range(1500):
+    for _ in range(1000):
         content = bytearray(rng.choice([PLAIN, MOVINGAI, "4,5\n" + PLAIN]).encode())
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(content) + 1)
@@ -72,10 +90,10 @@ def test_fuzzed_files_give_a_map_or_a_message(tmp_path):
             )
         path.write_bytes(content)
         try:
-            grid = read_map(path)
+            grid = reader(path)
         except ValueError as error:
             assert type(error) is ValueError and str(error).startswith(str(path)) and "\n" not in str(error)
         else:
             read += 1
-            assert grid.ndim == 2 and grid.any()
-    assert 0 < read < 1500
+            assert grid.ndim == 2 + (reader is read_maps) and grid.any()
+    assert 0 < read < 1000

@@ -117,6 +117,8 @@ def test_a_doubtful_row_is_named(file, row, message):
         (PLAIN.encode("utf-16"), "UTF-8"),
         (PLAIN.replace("choice", "chose"), "no column 'choice' .is it 'chose'"),
         ("subject,trial,choice,reward,reward\n1,1,1,1,0", "2 columns are named 'reward'"),
+        (PLAIN.replace(",", " "), "separated by commas, semicolons or tabs"),
+        ('subject\ttrial\tchoice\treward\n"1"\t1\t1\t1\t0', "row names"),
         ("subject,trial,choice,reward\n1,1,1,", "column 'reward' has no values"),
         ("subject,trial,choice,reward\n1,1,left,1\n1,2,Left,1\n1,3,left,1", "'Left' may be another spelling"),
     ],
@@ -152,8 +154,57 @@ def test_listed_labels_fix_the_order_and_vouch_for_each(file):
 
 def test_similar_identifiers_stay_apart(file):
     names = ["1.1", "1.10", "01", "001", "12345678901234567890", "12345678901234567891"]
+    names += ["0e12", "0e34", "612e45"]
     text = "subject,trial,choice,reward\n" + "".join(f"{name},1,1,1\n" for name in names)
-    assert len(read(file(text)).labels["subject"]) == len(names)
+    assert sorted(map(str, read(file(text)).labels["subject"])) == sorted(names)
+
+
+def test_psychopy_rows_of_instructions_and_pauses_are_no_trials(file):
+    text = """\ufeffimage,blocks.thisN,trials.thisN,key.keys,key.corr,go.keys,participant,
+,,,,,space,P1,
+cat.png,0,0,left,1,,P1,
+dog.png,0,1,None,0,,P1,
+,0,,,,space,P1,
+dog.png,1,0,right,0,,P1,
+"""
+    columns = {"block": "blocks.thisN", "trial": "trials.thisN", "action": "key.keys", "reward": "key.corr"}
+    episodes = tx.Episodes.from_table(file(text), **columns, state="image", missing="None")
+    assert episodes.actions.tolist() == [[0, -1], [1, -1]] and episodes.dropped.tolist() == [1, 0]
+
+
+JSPSYCH = f"""\
+"task","response","correct","mouse"
+"welcome","enter","","<p>Press,\n""any"" key</p>"
+"fixation","null","",""
+"choice","f","true","{"[1,2]," * 30_000}"
+"fixation","null","",""
+"choice","null","false",""
+"choice","j","false",""
+"""
+
+
+def test_jspsych_screens_are_left_out_by_where_and_never_add_an_action(file):
+    columns = {"action": "response", "reward": "correct", "missing": "null"}
+    picked = tx.Episodes.from_table(file(JSPSYCH), **columns, where={"task": "choice"})
+    assert picked.actions.tolist() == [[0, -1, 1]] and picked.dropped.tolist() == [1]
+    whole = tx.Episodes.from_table(file(JSPSYCH), **columns)
+    assert whole.labels.action == ("f", "j") and whole.actions.tolist() == [[-1, -1, 0, -1, -1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"where": {"subject": [1, 3]}}, "where asks for 3, but column 'subject' holds 1, 2"),
+        ({"where": {"subject": 2, "trial": 3}}, "no rows that are trials"),
+        ({"where": {"task": 1}}, "no column 'task'"),
+        ({"where": "subject == 1"}, "where must map columns to values"),
+        ({"state": ["subject", "trial"]}, "state must name one column"),
+        ({"table": ["a.csv", "b.csv"]}, "joins several files"),
+    ],
+)
+def test_a_request_that_fits_no_table_is_explained(file, options, message):
+    with pytest.raises(ValueError, match=message):
+        tx.Episodes.from_table(**{"table": file(PLAIN), "action": "choice"} | options)
 
 
 def test_a_table_is_typed_and_indexed_by_line(file):

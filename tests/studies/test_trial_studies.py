@@ -19,8 +19,10 @@ def test_fit_reads_a_users_table_and_counts_missed_trials(tmp_path):
         sides = np.cumsum(random.random(300) > stay) % 2
         rows += [(f"$p{person}", "LR"[side], random.integers(2)) for side in sides]
     rows[5] = ("$p0", "-1", -1)
+    rows.append(("pilot", "X", 7))
     pd.DataFrame(rows, columns=["who", "side", "won"]).to_csv(tmp_path / "mine.csv", sep=";", index=False)
     settings = [f"data={tmp_path / 'mine.csv'}", "subject=who", "action=side", "reward=won", "starts=1"]
+    settings.append('where={side=["L", "R", -1]}')
     with pytest.raises(ValueError, match="line 7, column 'side': -1"):
         run_study("fit", settings, out=tmp_path / "out", quiet=True)
     settings += ["missing=-1", "models=win-stay-lose-shift"]

@@ -1,8 +1,10 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.sparse.csgraph import dijkstra
 
 import telicjax as tx
 from telicjax.core import memory
@@ -20,6 +22,53 @@ def test_unreachable_pairs_get_no_weight_and_are_counted():
         [-1, 0, -np.inf],
         [-np.inf, -np.inf, 0],
     ]
+
+
+def test_a_slow_exit_two_endings_and_a_trap_under_jit_and_vmap(dtype):
+    # By state, then action: (probability, successor, reward, done) of two outcomes.
+    slow, endings = [(0.9, 0, -10, 0), (0.1, 0, -10, 1)], [(0.25, 1, 8, 1), (0.75, 1, -4, 1)]
+    risky, safe, trap = [(0.99, 2, 0, 1), (0.01, 3, 0, 0)], [(0.5, 1, -2, 0)] * 2, [(0.5, 3, -1, 0)] * 2
+    table = np.array([[slow, slow], [endings, endings], [risky, safe], [trap, trap]])
+    probs, successors, rewards, done = np.moveaxis(table, -1, 0)
+    environment = tx.Environment(successors.astype(int), probs, np.full(4, 0.25), done=done)
+
+    def solve(scale):
+        tasks = tx.TaskFamily(environment, scale * rewards[None], by_outcome=True)
+        return tx.optimal_values(tasks), tasks.weights, tasks.unreachable
+
+    result, weights, unreachable = jax.jit(jax.vmap(solve))(np.array([1, 2], dtype))
+    assert result.converged.all() and result.values.dtype == dtype and unreachable.tolist() == [1, 1]
+    np.testing.assert_allclose(result.values[:, 0], np.outer([1, 2], [-100, -1, -3, -np.inf]), 1e-5)
+    np.testing.assert_allclose(result.utility, [-104 / 3, -208 / 3], 1e-5)
+    np.testing.assert_allclose(weights[0, 0], [1 / 3, 1 / 3, 1 / 3, 0], 1e-6)
+    assert result.optimal[0, 0, 2].tolist() == [False, True]
+
+
+def test_eight_neighbours_give_the_octile_lengths_of_movingai_scenarios(dtype):
+    symbols = np.random.default_rng(0).choice(list("..GS@T"), (6, 7))
+    symbols[:, 5] = "T"
+    text = "type octile\nheight 6\nwidth 7\nmap\n" + "\n".join(map("".join, symbols))
+    free = np.isin(symbols, list(".GS"))
+    row, column = np.nonzero(free)
+    lengths = np.hypot(row[:, None] - row[None], column[:, None] - column[None])
+    corner = free[row[:, None], column[None]]
+    expected = dijkstra(lengths * ((lengths < 1.5) & corner & corner.T))
+    world = tx.GridWorld.from_text(text, neighbours=8)
+    tasks = tx.TaskFamily.navigation(world.environment, step_costs=world.step_lengths)
+    np.testing.assert_allclose(-tx.optimal_values(tasks).values, expected, 1e-6)
+    assert tasks.unreachable == np.isinf(expected).sum() > 0
+
+
+def test_a_family_is_built_inside_jit_from_arrays_known_outside():
+    slip, discount = jnp.asarray(0.1), jnp.asarray(0.5)
+    holed = tx.GridWorld.from_text(".H.").environment
+
+    def build():
+        slipping = tx.GridWorld.from_text("..", slip=slip).environment
+        return tx.TaskFamily.navigation(holed, discount=discount).rewards, slipping.probs
+
+    for traced, eager in zip(jax.jit(build)(), build(), strict=True):
+        np.testing.assert_allclose(traced, eager)
 
 
 def test_with_a_discount_every_pair_keeps_its_weight():

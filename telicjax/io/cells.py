@@ -1,0 +1,53 @@
+"""What the cells of a table hold: blanks, numbers as people write them, or text."""
+
+import re
+import unicodedata
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>"})
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def numbers(table: "pd.DataFrame", column: Any) -> Float[np.ndarray, " rows"]:
+    """A column as finite numbers, with NaN for blanks. Any other cell is named in a `ValueError`."""
+    codes, distinct = table[column].factorize()
+    texts = [clean(value) for value in distinct]
+    commas = [text for text in texts if text and _DECIMAL_COMMA.fullmatch(text)]
+    # 1,234 could be either; one 0,5 in a column without points settles it.
+    if not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in text for text in texts if text):
+        texts = [text and text.replace(",", ".") for text in texts]
+    values = [np.nan if text is None else as_number(text) for text in texts]
+    if None in values:
+        code = values.index(None)
+        hint = "; write it with a decimal point and no comma" if texts[code] in commas else ""
+        where = place(table, codes == code, column)
+        raise ValueError(f"{where}: {str(distinct[code])[:60]!r} is not a finite number{hint}")
+    return np.array([*values, np.nan], float)[codes]
+
+
+def clean(value: Any) -> str | None:
+    """A cell's text without stray spacing, or `None` if it is blank."""
+    text = " ".join(unicodedata.normalize("NFC", str(value)).split())
+    return None if text.lower() in _BLANKS else text
+
+
+def as_number(text: str) -> float | None:
+    """The finite number that the text spells, with `true` as 1 and `false` as 0, if there is one."""
+    text = text.replace("\N{MINUS SIGN}", "-")
+    value = float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text.lower())
+    return value if value is not None and np.isfinite(value) else None
+
+
+def place(table: "pd.DataFrame", rows: np.ndarray, column: Any) -> str:
+    """Where the first of the marked rows is, for a message."""
+    unit = "line" if table.index.name == "line" else "row"
+    return f"{unit} {table.index[np.argmax(rows)]}, column {column!r}"
