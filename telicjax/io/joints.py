@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from telicjax.io.cells import as_number, numbers, place
-from telicjax.io.labels import as_label, encode
+from telicjax.io.labels import as_label, encode, is_total
 from telicjax.io.tables import find_columns, read_cells
 from telicjax.io.text import naming
 
@@ -125,6 +125,6 @@ def _grid(cells: "pd.DataFrame", *, labelled: bool) -> Joint:
         found = [as_label(label) for label in labels]
         if None in found or len(set(found)) < len(found):
             raise ValueError(f"every {axis} of a wide table needs a label of its own")
-        if margin := [label for label in found if str(label).lower() in ("total", "grand total")]:
+        if margin := [label for label in found if is_total(label)]:
             raise ValueError(f"the {axis} {margin[0]!r} looks like a sum of the others; remove or rename it")
     return Joint(table, tuple(map(str, x)), tuple(map(str, y)))

@@ -74,6 +74,11 @@ def encode(
     return np.array([*(index[label] for label in found), -1], np.int32)[codes], tuple(order)  # pyright: ignore[reportReturnType]
 
 
+def is_total(label: Any) -> bool:
+    """Whether this is what a spreadsheet calls its row of sums."""
+    return str(label).lower() in ("total", "grand total")
+
+
 def show(labels: Sequence[Any]) -> str:
     """A few labels, for a message."""
     shown = [repr(label)[:40] for label in labels[:8]]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from telicjax.io.cells import as_number, place
-from telicjax.io.labels import Label, as_labels
+from telicjax.io.labels import Label, as_labels, is_total
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +50,22 @@ def check_labels(table: "pd.DataFrame", column: Any, role: str, codes: np.ndarra
         )
 
 
+def check_groups(table: "pd.DataFrame", column: Any, role: str, codes: np.ndarray, labels: tuple) -> None:
+    """Name a row of sums, or a subject who would be split in two by the way their name was typed."""
+    if is_total(last := labels[codes[-1]]) and np.sum(codes == codes[-1]) == 1:
+        raise ValueError(
+            f"{place(table, codes == codes[-1], column)}: {last!r} looks like a row of sums; remove it"
+        )
+    spellings: dict[str, int] = {}
+    for code, label in enumerate(labels if role == "subject" else ()):
+        # Single letters in both cases are a way to number subjects.
+        if len(str(label)) > 1 and (twin := spellings.setdefault(_plain(label), code)) != code:
+            raise ValueError(
+                f"{place(table, codes == code, column)}: {label!r} may be another spelling of "
+                f"{labels[twin]!r}; correct it or, if they are two subjects, rename one"
+            )
+
+
 def check_rewards(table: "pd.DataFrame", column: Any, rewards: np.ndarray, missing: set) -> None:
     """Name a reward that may be a missing code: a rare one that is such a code elsewhere, or -999."""
     values, counts = np.unique(rewards[~np.isnan(rewards)], return_counts=True)
@@ -73,8 +89,7 @@ def _suspect(labels: Sequence[Label], counts: Int[np.ndarray, " labels"]) -> tup
     for i, label in enumerate(labels):
         if _NO_ANSWER.fullmatch(str(label)):
             return i, "may mark a missed trial"
-        plain = unicodedata.normalize("NFKC", str(label)).casefold().strip(" .,;'*_")
-        twin = spellings.setdefault(plain if np.isnan(values[i]) else str(values[i]), i)
+        twin = spellings.setdefault(_plain(label) if np.isnan(values[i]) else str(values[i]), i)
         if twin != i:
             rare, common = sorted((i, twin), key=lambda j: counts[j])
             return rare, f"may be another spelling of {labels[common]!r}"
@@ -90,6 +105,10 @@ def _suspect(labels: Sequence[Label], counts: Int[np.ndarray, " labels"]) -> tup
         return int(np.argmax(values < 0)), "may mark a missed trial"
     far = _sentinel(values)
     return None if far is None else (far, "may mark a missed trial")
+
+
+def _plain(label: Label) -> str:
+    return unicodedata.normalize("NFKC", str(label)).casefold().strip(" .,;'*_")
 
 
 def _sentinel(values: np.ndarray) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from telicjax.io.cells import numbers, place
 from telicjax.io.labels import Label, as_labels, encode, is_among, show
-from telicjax.io.missing import Missing, check_labels, check_rewards, missing_codes
+from telicjax.io.missing import Missing, check_groups, check_labels, check_rewards, missing_codes
 from telicjax.io.ragged import require_size
 from telicjax.io.tables import find_columns, read_cells
 from telicjax.io.text import naming
@@ -114,7 +114,7 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
         raise ValueError("the table has no rows that are trials")
     groups, labels = {}, {}
     for role in (role for role in _GROUPS if role in columns):
-        groups[role], labels[role] = _groups(table, columns[role], given.get(role))
+        groups[role], labels[role] = _groups(table, columns[role], role, given.get(role))
     steps, step_labels, answered = _steps(table, columns, missing, given)
     episode = np.zeros(len(table), np.int64)
     for values in groups.values():
@@ -134,13 +134,17 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
     )
 
 
-def _groups(table: "pd.DataFrame", column: Any, given: Sequence | None) -> tuple[np.ndarray, tuple]:
+def _groups(
+    table: "pd.DataFrame", column: Any, role: str, given: Sequence | None
+) -> tuple[np.ndarray, tuple]:
     codes, labels = encode(table, column, labels=given)
     if np.any(codes < 0):
         raise ValueError(
             f"{place(table, codes < 0, column)}: the cell is blank, but every trial needs a value; "
             "if this row is no trial, pick those that are with where"
         )
+    if given is None:
+        check_groups(table, column, role, codes, labels)
     return codes, labels
 
 

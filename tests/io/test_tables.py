@@ -117,6 +117,8 @@ def test_a_doubtful_row_is_named(file, row, message):
         (PLAIN.encode("utf-16"), "UTF-8"),
         (PLAIN.replace("choice", "chose"), "no column 'choice' .is it 'chose'"),
         ("subject,trial,choice,reward,reward\n1,1,1,1,0", "2 columns are named 'reward'"),
+        (PLAIN + "Total,7,6,0.5", "line 6, column 'subject': 'Total' looks like a row of sums"),
+        ("subject,trial,choice,reward\nP01,1,1,1\np01,2,2,1", "'p01' may be another spelling of 'P01'"),
         (PLAIN.replace(",", " "), "separated by commas, semicolons or tabs"),
         ('subject\ttrial\tchoice\treward\n"1"\t1\t1\t1\t0', "row names"),
         ("subject,trial,choice,reward\n1,1,1,", "column 'reward' has no values"),
