@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import telicjax as tx
 
 PACKAGE = Path(tx.__file__).parent
@@ -22,25 +24,57 @@ LAYERS = [
 ]
 
 
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imported_modules(source):
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield node.module
+            yield from (f"{'.' * node.level}{node.module or ''}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            yield ast.unparse(node.args[0]).removeprefix("f").strip("'")
+
+
+def forbidden_imports(layer, source):
+    """Later layers, the flat API that holds them all, relative imports, and other packages' private parts."""
+    allowed = tuple(f"telicjax.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
+    return [
+        module
+        for module in imported_modules(source)
+        if (
+            module.startswith(("telicjax", ".", "tests", "experiments"))
+            and not f"{module}.".startswith(allowed)
+        )
+        or "._src" in module
+    ]
 
 
 def test_a_layer_imports_only_itself_and_those_before_it():
-    for path in PACKAGE.rglob("*.py"):
+    seen = set()
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}:
         layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if layer.startswith("_"):
-            continue
-        allowed = LAYERS[: LAYERS.index(layer) + 1]
-        for module in imported_modules(path):
-            package, _, inner = module.partition(".")
-            assert package != "telicjax" or inner.split(".")[0] in allowed, f"{path} imports {module}"
-            assert "._src" not in module, f"{path} imports the private {module}"
+        seen.add(layer)
+        assert not forbidden_imports(layer, path.read_text(encoding="utf-8")), path
+    assert seen == set(LAYERS)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from telicjax.telic.state import TelicState",
+        "from telicjax import telic",
+        "from telicjax import project",
+        "import telicjax as tx",
+        "def later():\n    import telicjax.plots.grids",
+        "from ..telic import state",
+        "from . import grid",
+        "importlib.import_module(f'telicjax.studies.{name}')",
+        "from jax import _src",
+        "from jax._src.core import Tracer",
+        "from tests.relevance import oracles",
+    ],
+)
+def test_each_way_of_importing_backward_is_caught(source):
+    assert forbidden_imports("worlds", source)
 
 
 def test_importing_loads_no_heavy_library_and_leaves_jax_alone():

@@ -52,7 +52,7 @@ def plot_efficiency(
     (line,) = ax.plot(np.asarray(n_clusters), np.asarray(efficiency), "o-", label=label)
     if natural is not None:
         ax.axvline(int(natural), color=line.get_color(), linestyle=":")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="clusters |C|", ylabel="efficiency I(G;C) / log |C|")
 
 

@@ -12,6 +12,14 @@ from matplotlib.image import AxesImage
 from telicjax.io.maps import Cell
 from telicjax.worlds.grid import MOVES
 
+# On a wider map a lone cell is too small to see, so scattered ones get a dot.
+_WIDEST_LEGIBLE = 60
+
+
+def state_cells(grid: Int[ArrayLike, "rows columns"]) -> Int[np.ndarray, "S 2"]:
+    """Each state's (row, column)."""
+    return np.argwhere(np.asarray(grid) != Cell.WALL)
+
 
 def plot_map(ax: Axes, grid: Int[ArrayLike, "rows columns"]) -> None:
     """The walls and holes of `world.grid`. Cell (row, column) is centred at y = row, x = column."""
@@ -38,7 +46,7 @@ def plot_cell_values(
 ) -> AxesImage:
     """Colour every state, or the given ones, by value. `label` adds a colour bar; options go to `imshow`."""
     plot_map(ax, grid)
-    cells = np.argwhere(np.asarray(grid) != Cell.WALL)[slice(None) if states is None else np.asarray(states)]
+    cells = state_cells(grid)[slice(None) if states is None else np.asarray(states)]
     image = np.full(np.shape(grid), np.nan)
     image[cells[:, 0], cells[:, 1]] = values
     options = {"cmap": "YlOrRd", "interpolation": "nearest"} | options
@@ -58,9 +66,13 @@ def plot_cell_labels(
     count = int(np.max(np.asarray(labels))) + 1
     palette = mpl.colormaps["tab10" if count <= 10 else "tab20" if count <= 20 else "turbo"]
     colours = palette(np.arange(count) if count <= 20 else np.linspace(0.05, 0.95, count))
-    return plot_cell_values(
+    image = plot_cell_values(
         ax, grid, labels, states, cmap=ListedColormap(colours), vmin=-0.5, vmax=count - 0.5
     )
+    if states is not None and max(np.shape(grid)) > _WIDEST_LEGIBLE and np.size(states) < np.size(grid) / 50:
+        rows, columns = state_cells(grid)[np.asarray(states)].T
+        ax.scatter(columns, rows, 25, colours[np.asarray(labels)], edgecolors="white", linewidths=0.5)
+    return image
 
 
 def plot_policy(
@@ -68,7 +80,7 @@ def plot_policy(
 ) -> None:
     """An arrow in each cell for the policy's mean move, and a star on the goal state."""
     plot_map(ax, grid)
-    cells, probs = np.argwhere(np.asarray(grid) != Cell.WALL), np.asarray(probs)
+    cells, probs = state_cells(grid), np.asarray(probs)
     shown = np.arange(len(cells)) != goal
     down, right = (probs @ MOVES[: probs.shape[1]])[shown].T
     style = {

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import ArrayLike, Float
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from telicjax.core.information import bits
 
@@ -29,4 +30,5 @@ def plot_setting_grid(ax: Axes, values: xr.DataArray, *, text: str = "{:.2g}") -
 def plot_descent(ax: Axes, distances: Float[ArrayLike, " updates"]) -> None:
     """The `distances` of `learn_policy`, in bits."""
     ax.plot(bits(np.asarray(distances)))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="update", ylabel="telic distance (bits)", ylim=(0, None))

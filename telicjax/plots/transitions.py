@@ -6,8 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
 from telicjax.core.information import bits
-from telicjax.io.maps import Cell
-from telicjax.plots.grids import plot_cell_values
+from telicjax.plots.grids import plot_cell_values, state_cells
 
 
 def plot_transitions(
@@ -19,6 +18,6 @@ def plot_transitions(
     """New or old information, given in nats and drawn in bits, with a cross on each subgoal."""
     image = plot_cell_values(ax, grid, bits(np.asarray(information)), label="bits", vmin=0)
     if subgoals is not None:
-        rows, columns = np.argwhere(np.asarray(grid) != Cell.WALL)[np.asarray(subgoals)].T
+        rows, columns = state_cells(grid)[np.asarray(subgoals)].T
         ax.plot(columns, rows, "x", color="deepskyblue", markeredgewidth=2)
     return image

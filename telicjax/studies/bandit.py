@@ -12,7 +12,9 @@ from jaxtyping import Array
 from matplotlib.figure import Figure
 
 from telicjax.core.information import bits
-from telicjax.studies.study import Count, Probability, Run, StudyConfig
+from telicjax.core.status import Status
+from telicjax.studies.display import status_names, tally
+from telicjax.studies.study import Count, Fraction, Probability, Run, Several, StudyConfig
 from telicjax.telic.closed_form import BanditExperiences
 from telicjax.telic.projection import project
 from telicjax.telic.state import TelicState
@@ -22,8 +24,8 @@ from telicjax.worlds.bandit import Bandit
 class Config(StudyConfig, frozen=True, kw_only=True):
     win_probs: tuple[Probability, Probability]
     pulls: Count
-    wins: Annotated[list[float], msgspec.Meta(min_length=1)]
-    start: Annotated[float, msgspec.Meta(gt=0, lt=1)]
+    wins: Several[float]
+    start: Fraction
     iterations: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 
     def __post_init__(self) -> None:
@@ -43,7 +45,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
         start = jnp.array([config.start, 1 - config.start])
         left, distance, status = jax.lax.scan(once, start, length=config.iterations + 1)[1]
-        return {"left": left, "distance": distance, "status": status[jnp.argmax(status != 0)]}
+        return {"left": left, "distance": distance, "status": status[jnp.argmax(status != Status.CONVERGED)]}
 
     dims = {"left": ["iteration"], "distance": ["iteration"]}
     results = run.sweep("iterations", iterate, {"wins": np.array(config.wins, float)}, dims=dims)
@@ -59,7 +61,7 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
         "left at the end": results.left[:, -1],
         "fixed point": results.fixed_point,
         "last distance (bits)": bits(results.distance[:, -1]),
-        "status": results.status,
+        "status": status_names(results.status),
     }
     return {"targets": pd.DataFrame(columns, pd.Index(results.wins.values, name="wins"))}
 
@@ -87,5 +89,5 @@ def summary(results: xr.Dataset) -> list[str]:
         f"probability {float(top.left[1]):.4f}, and the last with {float(top.left[-1]):.4f}. "
         f"Probability matching is {float(results.matching):.4f}.",
         f"The last policies are within {error:.1g} of their fixed points.",
-        f"Targets with a failed projection: {int((results.status != 0).sum())} of {results.sizes['wins']}.",
+        tally(results.status, "targets' projections"),
     ]

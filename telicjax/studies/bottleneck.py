@@ -15,7 +15,7 @@ from telicjax.core.status import Status
 from telicjax.io.joints import Joint, Layout, read_joint
 from telicjax.plots.clusters import VISIBLE_SHARE, plot_encoder, plot_information_plane
 from telicjax.studies.display import status_names, tally
-from telicjax.studies.study import Count, File, Run, StudyConfig
+from telicjax.studies.study import Count, File, NonNegative, Run, StudyConfig
 
 _MOST_CLUSTERS = 512
 _SHOWN_SHARES = (0.5, 0.8, 0.95)
@@ -27,7 +27,7 @@ class Config(StudyConfig, frozen=True, kw_only=True):
     table: File
     layout: Layout
     columns: list[str]
-    betas: list[Annotated[float, msgspec.Meta(ge=0)]]
+    betas: list[NonNegative]
     points: Count
     n_clusters: Annotated[int, msgspec.Meta(ge=0)]
 

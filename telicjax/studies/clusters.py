@@ -1,9 +1,9 @@
 """Goal clusters of every size on one map, and the natural number of them."""
 
 import math
-from typing import Annotated
+from typing import Any
 
-import msgspec
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 
 from telicjax.bottleneck.goals import efficiency_curve
 from telicjax.core.information import bits
-from telicjax.io.maps import Cell
 from telicjax.plots.clusters import plot_efficiency
-from telicjax.plots.grids import plot_cell_labels
+from telicjax.plots.grids import plot_cell_labels, state_cells
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.solution import RelevantInformation
 from telicjax.studies.display import map_panels, status_names, tally
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
-from telicjax.studies.study import Count, Run
+from telicjax.studies.sizing import affordable_goals
+from telicjax.studies.study import Count, Run, Several
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -26,14 +26,14 @@ class Config(MapConfig, frozen=True, kw_only=True):
     """See configs/clusters.toml."""
 
     max_pairs: Count
-    sizes: Annotated[list[Count], msgspec.Meta(min_length=1)]
+    sizes: Several[Count]
     restarts: Count
 
 
 def prepare(config: Config, run: Run) -> tuple[TaskFamily, RelevantInformation, xr.Dataset]:
     """The tasks, the optimal policy that needs the least goal information, and what drawing needs."""
     world = load_world(config)
-    tasks = navigation_tasks(world, max(2, config.max_pairs // world.environment.n_states), run)
+    tasks = navigation_tasks(world, affordable_goals(world, config.max_pairs, 2), run)
     sizes = sorted({size for size in config.sizes if size <= tasks.n_goals})
     if not sizes:
         raise ValueError(f"sizes has no number of clusters within the {tasks.n_goals} goals")
@@ -43,41 +43,32 @@ def prepare(config: Config, run: Run) -> tuple[TaskFamily, RelevantInformation, 
 
 
 def find_clusters(
-    config: Config,
-    run: Run,
-    tasks: TaskFamily,
-    solution: RelevantInformation,
-    sizes: list[int],
-    synergy: bool,
+    run: Run, tasks: TaskFamily, solution: RelevantInformation, sizes: list[int], **options: Any
 ) -> xr.Dataset:
-    """The clusters of each size. A policy that failed fails them all."""
-    run.say(f"finding {'synergy' if synergy else 'goal'} clusters")
-    curve = efficiency_curve(
-        solution.policy, tasks, sizes, key=run.key, synergy=synergy, restarts=config.restarts
-    )
-    fields = {
+    """The clusters of each size; options go to `efficiency_curve`. A policy that failed fails them all."""
+    curve = efficiency_curve(solution.policy, tasks, sizes, key=run.key, **options)
+    scores = {
         name: ("n_clusters", getattr(curve, name)) for name in ("relevance", "complexity", "efficiency")
     }
-    return xr.Dataset(
-        {name: (dims, np.asarray(values)) for name, (dims, values) in fields.items()}
-        | {
-            "labels": (("n_clusters", "goal"), np.asarray(curve.labels)),
-            "status": ("n_clusters", np.maximum(np.asarray(curve.status), int(solution.status))),
-            "natural": int(curve.natural),
-        }
-    )
+    variables = scores | {
+        "labels": (("n_clusters", "goal"), curve.labels),
+        "status": ("n_clusters", np.maximum(curve.status, solution.status)),
+        "natural": int(curve.natural),
+    }
+    return xr.Dataset(jax.device_get(variables), {"n_clusters": sizes, "goal": np.asarray(tasks.goals)})
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     """The clusters of each size."""
     tasks, solution, results = prepare(config, run)
-    found = find_clusters(config, run, tasks, solution, results.n_clusters.values.tolist(), synergy=False)
+    run.say("finding goal clusters")
+    found = find_clusters(run, tasks, solution, results.n_clusters.values.tolist(), restarts=config.restarts)
     return results.merge(found).assign(goal_information=float(solution.goal_information))
 
 
 def goal_cells(results: xr.Dataset) -> np.ndarray:
     """Each goal's (row, column)."""
-    return np.argwhere(results.grid.values != Cell.WALL)[results.goal.values]
+    return state_cells(results.grid)[results.goal.values]
 
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:

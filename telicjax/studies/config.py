@@ -5,16 +5,19 @@ import importlib
 import math
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import msgspec
+from msgspec.inspect import IntType, ListType, LiteralType, TupleType, type_info
 
 from telicjax.studies.catalog import builtin_studies
 from telicjax.studies.study import File, Study, StudyConfig
 
 _MAX_BYTES = 2**20
+# How alike two names must be, from 0 to 1, for one to pass as a misspelling of the other.
+_LEAST_LIKENESS = 0.6
 
 
 class Setup(NamedTuple):
@@ -56,9 +59,7 @@ def load_config(study: str | Path, settings: Mapping[str, Any] | Iterable[str] =
     for key, value in values.items():
         if key not in kinds:
             raise ValueError(f"study {name} has no setting {key!r}{_nearest(key, kinds)}")
-        if kinds[key] == File and isinstance(value, Path):
-            value = values[key] = str(value)
-        _check(key, value, kinds[key])
+        values[key] = _checked(key, value, kinds[key])
     try:
         return Setup(name, msgspec.convert(values, kind))
     except msgspec.ValidationError as error:
@@ -69,21 +70,24 @@ def _kinds(kind: type[StudyConfig]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(kind)}
 
 
-def _nearest(word: str, known: Iterable[str]) -> str:
-    return f"; the nearest is {difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]!r}"
+def _nearest(word: str, known: Collection[str]) -> str:
+    """The end of a message: the likeliest meaning of a word or, if none is likely, every choice."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=_LEAST_LIKENESS)
+    return f"; the nearest is {close[0]!r}" if close else f"; the choices are {', '.join(known)}"
 
 
 def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path}: a config has at most {_MAX_BYTES:,} bytes")
+    hint = "" if path.suffix.lower() == ".toml" else "; a map goes after --map"
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+        raise ValueError(f"{path} is not valid TOML: {error}{hint}") from None
     if "study" not in values:
-        raise ValueError(f'{path} must say which study it is for, as in study = "tour"')
+        raise ValueError(f'{path} must say which study it is for, as in study = "tour"{hint}')
     return values
 
 
@@ -99,25 +103,44 @@ def _parse(text: str, kinds: dict[str, Any]) -> tuple[str, Any]:
         except (tomllib.TOMLDecodeError, RecursionError):
             continue
     readings += [value, [part.strip() for part in value.split(",")]]
-    return key, next((reading for reading in readings if _suits(reading, kinds.get(key, Any))), readings[0])
+    kind = kinds.get(key, Any)
+    if isinstance(type_info(kind), ListType | TupleType):
+        # If none suits, the message is then about the items, and not about their missing brackets.
+        readings = [reading for reading in readings if isinstance(reading, list)]
+    return key, next((reading for reading in readings if not _fault(reading, kind)), readings[0])
 
 
-def _suits(value: Any, kind: Any) -> bool:
-    try:
-        msgspec.convert(value, kind)
-    except msgspec.ValidationError:
-        return False
-    return True
+def _checked(key: str, value: Any, kind: Any) -> Any:
+    if kind == File and isinstance(value, Path):
+        return str(value)
+    # TOML reads 1e6 as a float.
+    if isinstance(type_info(kind), IntType) and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if fault := _fault(value, kind):
+        raise ValueError(f"setting {key} = {value!r:.60}: {fault}")
+    return value
 
 
-def _check(key: str, value: Any, kind: Any) -> None:
-    shown = f"setting {key} = {value!r:.60}"
-    if any(
-        isinstance(item, float) and math.isnan(item)
-        for item in (value if isinstance(value, list) else [value])
-    ):
-        raise ValueError(f"{shown}: NaN is not allowed")
+def _fault(value: Any, kind: Any) -> str | None:
+    """Why the value does not suit the setting, if it does not."""
+    if any(isinstance(item, float) and math.isnan(item) for item in _items(value)):
+        return "NaN is not allowed"
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise ValueError(f"{shown}: {error}") from None
+        info = type_info(kind)
+        item = info.item_type if isinstance(info, ListType) else info
+        choices = (
+            f"; the choices are {', '.join(map(str, item.values))}" if isinstance(item, LiteralType) else ""
+        )
+        return f"{error}{choices}"
+    return None
+
+
+def _items(value: Any) -> Iterator[Any]:
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), list | tuple | dict):
+            pending += item.values() if isinstance(item, dict) else item
+        else:
+            yield item

@@ -12,14 +12,14 @@ import xarray as xr
 from jaxtyping import Array
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from scipy.sparse import csgraph, csr_array
+from scipy.sparse import csgraph
 
 from telicjax.core.information import bits
 from telicjax.io.maps import Cell
 from telicjax.plots.control import plot_chain
 from telicjax.plots.grids import plot_cell_values
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.studies.maps import MapConfig, load_world, world_dataset
+from telicjax.studies.maps import MapConfig, load_world, move_graph, world_dataset
 from telicjax.studies.study import Count, Positive, Probability, Run
 from telicjax.telic.controllability import make_controllable
 from telicjax.telic.markov import MarkovExperiences
@@ -44,10 +44,7 @@ def _journey(world: GridWorld) -> tuple[Environment, np.ndarray, int]:
     initial = np.asarray(env.initial)
     if not np.any(world.kinds == Cell.START):
         initial = 1.0 * (np.arange(env.n_states) == np.argmax(initial > 0))
-    targets = np.asarray(env.successors).reshape(env.n_states, -1)
-    edges = (np.repeat(np.arange(env.n_states), targets.shape[1]), targets.ravel())
-    graph = csr_array((np.ones(targets.size), edges), (env.n_states,) * 2)
-    goals = world.goals
+    graph, goals = move_graph(env), world.goals
     if not len(goals):
         away = csgraph.dijkstra(graph, indices=np.flatnonzero(initial), unweighted=True, min_only=True)
         goals = [np.argmax(np.where(np.isfinite(away) & (world.kinds != Cell.HOLE), away, -1))]
@@ -68,7 +65,10 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     env, at_goal, way = _journey(world)
     horizon = config.horizon or 2 * way
     if env.n_states * horizon > _MAX_SIZE:
-        raise ValueError(f"cells × horizon is {env.n_states * horizon:,}; the limit is {_MAX_SIZE:,}")
+        raise ValueError(
+            f"{env.n_states:,} cells × a horizon of {horizon:,} pass the limit of {_MAX_SIZE:,}; "
+            "use a smaller map, mark a start S and a goal G nearer each other, or set a lower horizon"
+        )
     arrivals = eqx.Partial(
         MarkovExperiences, env=env, features=jnp.asarray(1.0 * at_goal[:, None]), horizon=horizon
     )

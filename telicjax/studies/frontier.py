@@ -1,9 +1,8 @@
 """The alpha × beta surface of relevant information on one map, by both methods."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import jax
-import msgspec
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -20,7 +19,8 @@ from telicjax.relevance.measures import policy_information
 from telicjax.relevance.relevant_information import MAX_STEPS
 from telicjax.studies.display import map_panels, status_names, tally
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
-from telicjax.studies.study import Count, Probability, Run
+from telicjax.studies.sizing import affordable_goals
+from telicjax.studies.study import Count, NonNegative, Probability, Run, Several
 
 _SCALARS = ["state_information", "goal_information", "information", "utility", "lagrangian", "excess"]
 _NAMES = {"descent": "descent", "self_consistent": "the paper's iteration"}
@@ -30,20 +30,18 @@ class Config(MapConfig, frozen=True, kw_only=True):
     """See configs/frontier.toml."""
 
     max_pairs: Count
-    alphas: Annotated[list[Probability], msgspec.Meta(min_length=1)]
-    betas: Annotated[list[Annotated[float, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
-    methods: Annotated[list[Literal["descent", "self_consistent"]], msgspec.Meta(min_length=1)]
+    alphas: Several[Probability]
+    betas: Several[NonNegative]
+    methods: Several[Literal["descent", "self_consistent"]]
     max_iterations: Count
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     """Every point's information and utility, and its goal information in each state."""
-    world = load_world(config)
-    tasks = navigation_tasks(world, max(8, config.max_pairs // world.environment.n_states), run)
-    axes, methods = (
-        {"alpha": sorted(set(config.alphas)), "beta": sorted(set(config.betas))},
-        sorted(set(config.methods)),
-    )
+    world, finite = load_world(config), min(config.betas) < np.inf
+    tasks = navigation_tasks(world, affordable_goals(world, config.max_pairs, 8, finite_beta=finite), run)
+    axes = {"alpha": sorted(set(config.alphas)), "beta": sorted(set(config.betas))}
+    methods = sorted(set(config.methods))
 
     def surface(method: Literal["descent", "self_consistent"]) -> xr.Dataset:
         max_steps = MAX_STEPS if method == "descent" else config.max_iterations

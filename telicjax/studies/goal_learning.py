@@ -18,7 +18,8 @@ from scipy.special import expit, ndtr, rel_entr
 from telicjax.core.information import bits
 from telicjax.plots.control import plot_solved_curve
 from telicjax.policies.gaussian import GaussianPolicy
-from telicjax.studies.study import Count, Positive, Run, StudyConfig
+from telicjax.studies.display import tally, with_status_names
+from telicjax.studies.study import Count, Positive, Run, Several, StudyConfig
 from telicjax.telic.closed_form import WalkExperiences
 from telicjax.telic.goal_design import learn_goal
 from telicjax.telic.projection import telic_distance
@@ -29,7 +30,7 @@ from telicjax.worlds.gaussian_walk import GaussianWalk
 class Config(StudyConfig, frozen=True, kw_only=True):
     horizon: Count
     radius: Positive
-    budgets_bits: Annotated[list[Annotated[float, msgspec.Meta(gt=0, le=100)]], msgspec.Meta(min_length=1)]
+    budgets_bits: Several[Annotated[float, msgspec.Meta(gt=0, le=100)]]
     learning_rate: Positive
     steps: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 
@@ -84,7 +85,7 @@ def _every_goal(results: xr.Dataset, size: int) -> tuple[np.ndarray, np.ndarray,
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     columns = ["centre", "probability", "demand", "grid_demand", "cost_bits", "steps", "status"]
-    return {"goals": results[columns].to_dataframe()}
+    return {"goals": with_status_names(results[columns].to_dataframe())}
 
 
 def figures(results: xr.Dataset) -> dict[str, Figure]:
@@ -114,5 +115,5 @@ def summary(results: xr.Dataset) -> list[str]:
         ),
         f"Learned demands are at least {float((results.demand / results.grid_demand).min()):.2%} of the "
         "best on a grid of a million goals.",
-        f"Budgets not converged: {int((results.status != 0).sum())} of {results.sizes['budget_bits']}.",
+        tally(results.status, "budgets"),
     ]

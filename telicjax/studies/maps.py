@@ -7,9 +7,11 @@ import jax
 import msgspec
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array
 
 from telicjax.io.maps import Cell
 from telicjax.studies.study import Count, File, Probability, Run, StudyConfig
+from telicjax.worlds.environment import Environment
 from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.tasks import TaskFamily
 
@@ -35,7 +37,7 @@ def load_world(config: MapConfig) -> GridWorld:
 
 def navigation_tasks(world: GridWorld, max_goals: int, run: Run) -> TaskFamily:
     """Navigation to every cell that is not a hole, or to a seeded sample of them if there are too many."""
-    goals = _candidates(world)
+    goals = open_states(world)
     if len(goals) < 2:
         raise ValueError("the map needs at least two free cells")
     if np.all(np.asarray(world.environment.successors)[goals] == goals[:, None, None]):
@@ -53,7 +55,7 @@ def world_dataset(config: MapConfig, world: GridWorld, tasks: TaskFamily | None 
     results = xr.Dataset({"grid": (("row", "column"), np.asarray(world.grid))})
     if tasks is not None:
         results = results.assign_coords(goal=np.asarray(tasks.goals))
-        sampled = tasks.n_goals < len(_candidates(world))
+        sampled = tasks.n_goals < len(open_states(world))
         sentence += f"; {tasks.n_goals:,} goals{', sampled at random' if sampled else ''}"
         if tasks.unreachable:
             sentence += (
@@ -62,5 +64,13 @@ def world_dataset(config: MapConfig, world: GridWorld, tasks: TaskFamily | None 
     return results.assign(world=f"{sentence}.")
 
 
-def _candidates(world: GridWorld) -> np.ndarray:
+def open_states(world: GridWorld) -> np.ndarray:
+    """The states that are not holes."""
     return np.flatnonzero(world.kinds != Cell.HOLE)
+
+
+def move_graph(environment: Environment) -> csr_array:
+    """Which states lead to which in one move, for SciPy's graph searches."""
+    targets = np.asarray(environment.successors).reshape(environment.n_states, -1)
+    edges = (np.repeat(np.arange(len(targets)), targets.shape[1]), targets.ravel())
+    return csr_array((np.ones(targets.size), edges), (len(targets),) * 2)

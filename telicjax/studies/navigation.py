@@ -16,7 +16,8 @@ from telicjax.core.information import bits
 from telicjax.core.status import Status
 from telicjax.plots.control import REGION_COLOURS, plot_policy_plane, plot_solved_curve, plot_walks
 from telicjax.policies.gaussian import GaussianPolicy
-from telicjax.studies.study import Positive, Run, StudyConfig
+from telicjax.studies.display import with_status_names
+from telicjax.studies.study import Fraction, Positive, Run, Several, StudyConfig
 from telicjax.telic.closed_form import WalkExperiences
 from telicjax.telic.goals import Goal, MappedExperiences
 from telicjax.telic.policy_search import best_policy, nearest_policy
@@ -41,9 +42,9 @@ class Config(StudyConfig, frozen=True, kw_only=True):
     left: float
     right: float
     shifted: float
-    epsilon: Annotated[float, msgspec.Meta(gt=0, lt=1)]
+    epsilon: Fraction
     margins: Annotated[int, msgspec.Meta(ge=2, le=1000)]
-    settings: Annotated[list[Setting], msgspec.Meta(min_length=1)]
+    settings: Several[Setting]
 
     def __post_init__(self) -> None:
         if len({setting.name for setting in self.settings}) < len(self.settings):
@@ -124,7 +125,8 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     ]
     curves = flat.to_dataframe().dropna(how="all", subset=["bits"]).join(results.delta_bits.to_series())
     costs = _at_epsilon(flat.assign(epsilon=results.epsilon)).drop_vars(["epsilon", "margin"]).to_dataframe()
-    return {"costs": costs.loc[costs.bits.notna() | (costs.status != 0)], "curves": curves}
+    costs = costs.loc[costs.bits.notna() | (costs.status != Status.CONVERGED)]
+    return {"costs": with_status_names(costs), "curves": with_status_names(curves)}
 
 
 def figures(results: xr.Dataset) -> dict[str, Figure]:

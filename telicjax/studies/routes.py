@@ -83,9 +83,8 @@ def summary(results: xr.Dataset) -> list[str]:
     for goal in _GOALS:
         one = results.sel(goal=goal)
         sizes = " and ".join(map(str, np.unique(one.state, return_counts=True)[1]))
-        cost = f"{bits(float(one.distance)):.3f} bits" if one.status == 0 else "not solved"
+        cost = f"is {bits(float(one.distance)):.3f} bits away" if one.status == 0 else "was not reached"
         lines.append(
-            f"Goal '{goal}': telic states of {sizes} routes. "
-            f"From a random route, the best state is {cost} away."
+            f"Goal '{goal}': telic states of {sizes} routes. From a random route, the best state {cost}."
         )
     return lines

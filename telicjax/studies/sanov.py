@@ -17,7 +17,7 @@ from scipy.stats import binom
 from telicjax.plots.sampling import landing_interval, plot_landing_frequency
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.studies.maps import MapConfig, load_world, world_dataset
-from telicjax.studies.study import Count, Run
+from telicjax.studies.study import Count, Run, Several
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.product import TemporalExperiences
 from telicjax.telic.projection import telic_distance
@@ -33,8 +33,8 @@ class Config(MapConfig, frozen=True, kw_only=True):
     """See configs/sanov.toml."""
 
     horizon: Count
-    margins: Annotated[list[Annotated[float, msgspec.Meta(gt=0, le=1)]], msgspec.Meta(min_length=1)]
-    sizes: Annotated[list[Annotated[int, msgspec.Meta(ge=1, le=100_000)]], msgspec.Meta(min_length=1)]
+    margins: Several[Annotated[float, msgspec.Meta(gt=0, le=1)]]
+    sizes: Several[Annotated[int, msgspec.Meta(ge=1, le=100_000)]]
     sets: Count
 
 

@@ -11,15 +11,15 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Array
 from matplotlib.figure import Figure
-from scipy.stats import t as student
 
 from telicjax.plots.sampling import plot_updates_needed
+from telicjax.studies.display import seed_margin
 from telicjax.studies.maps import MapConfig, load_world, world_dataset
 from telicjax.studies.sequence_learners import LEARNERS, OPTIMIZERS, draw_locations, timed_visits, train
-from telicjax.studies.study import Count, Positive, Probability, Run
+from telicjax.studies.sizing import part_of, steps_from
+from telicjax.studies.study import Count, Positive, Probability, Run, Several
 
 KINDS, PHASES = ["exact", "sampled"], ["learning", "adapting"]
-Rates = Annotated[list[Positive], msgspec.Meta(min_length=1)]
 
 
 class Config(MapConfig, frozen=True, kw_only=True):
@@ -34,8 +34,8 @@ class Config(MapConfig, frozen=True, kw_only=True):
     updates: Count
     target: Probability
     episodes: Annotated[int, msgspec.Meta(ge=4)]
-    sgd_rates: Rates
-    adam_rates: Rates
+    sgd_rates: Several[Positive]
+    adam_rates: Several[Positive]
 
     def __post_init__(self) -> None:
         if len(self.sgd_rates) != len(self.adam_rates):
@@ -49,7 +49,10 @@ class Config(MapConfig, frozen=True, kw_only=True):
 def compute(config: Config, run: Run) -> xr.Dataset:
     """Train every learner, with both optimizers and at every rate, on every seed's task."""
     world = load_world(config)
-    env = world.environment.starting_from(int(np.argmax(world.environment.initial)))
+    start = int(np.argmax(world.environment.initial))
+    # No episode gets any further, so leaving out the rest of a large map changes nothing.
+    near = np.flatnonzero(steps_from(world, start) <= config.locations * config.window + config.shift)
+    env = part_of(world, near, config).environment.starting_from(int(np.searchsorted(near, start)))
     rng = np.random.default_rng(config.seed)
     locations = np.stack([draw_locations(env, config, rng) for _ in range(config.seeds)])
     automata = [timed_visits(env, row, config.window) for row in locations.reshape(-1, config.locations)]
@@ -76,7 +79,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     results = results.assign_coords(kind=KINDS, phase=PHASES, learner=LEARNERS, optimizer=OPTIMIZERS)
     return results.merge(world_dataset(config, world)).assign(
         learning_rate=(("optimizer", "rate"), rates),
-        locations=(("seed", "phase", "stage"), locations),
+        locations=(("seed", "phase", "stage"), near[locations]),
         budget=config.updates,
         criterion=config.criterion,
     )
@@ -88,13 +91,13 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     best = results["updates"].sum(["phase", "seed"]).argmin("rate")
     columns = {
         "updates": updates.mean("seed"),
-        "margin": _margin(updates),
+        "margin": seed_margin(updates),
         "failures": (updates >= results["budget"]).sum("seed"),
         "best_rate": results["learning_rate"].isel(rate=best).drop_vars("rate"),
     }
     either = _tuned(results, ["optimizer", "rate"])
     extra = (either - either.sel(learner="telic", drop=True)).drop_sel(learner="telic")
-    differences = {"extra_updates": extra.mean("seed"), "margin": _margin(extra)}
+    differences = {"extra_updates": extra.mean("seed"), "margin": seed_margin(extra)}
     return {
         "updates": xr.Dataset(columns).to_dataframe(["kind", "phase", "optimizer", "learner"]),
         "differences": xr.Dataset(differences).to_dataframe(["kind", "phase", "learner"]),
@@ -109,7 +112,9 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
     for kind, axes in zip(KINDS, needed.subplots(2, 2, sharey=True), strict=True):
         for phase, ax in zip(PHASES, axes, strict=True):
             updates = tuned.sel(kind=kind, phase=phase).transpose("row", "seed")
-            plot_updates_needed(ax, names, updates.values, _margin(updates).values, int(results["budget"]))
+            plot_updates_needed(
+                ax, names, updates.values, seed_margin(updates).values, int(results["budget"])
+            )
             ax.set_title(f"{kind} gradients, {phase}")
     for kind, axes in zip(KINDS, rates.subplots(2, 2, sharey=True), strict=True):
         for optimizer, ax in zip(OPTIMIZERS, axes, strict=True):
@@ -152,11 +157,6 @@ def _tuned(results: xr.Dataset, settings: list[str]) -> xr.DataArray:
     totals = results["updates"].sum("phase")
     best = (totals.sum("seed") - totals).argmin(settings)
     return results["updates"].isel(best).drop_vars(settings)
-
-
-def _margin(values: xr.DataArray) -> xr.DataArray:
-    seeds = values.sizes["seed"]
-    return student.ppf(0.975, seeds - 1) * values.std("seed", ddof=1) / np.sqrt(seeds)
 
 
 def _verdict(extra: float, margin: float) -> str:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.sparse
 from jaxtyping import Array, Int, PRNGKeyArray
 from scipy.sparse.csgraph import shortest_path
 
@@ -16,6 +15,7 @@ from telicjax.core.logspace import logsumexp, safe_divide
 from telicjax.core.loop import converge
 from telicjax.core.status import verdict
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.studies.maps import move_graph
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.finite import FiniteExperiences
 from telicjax.telic.product import TemporalExperiences
@@ -34,11 +34,7 @@ _ADAM = optax.scale_by_adam(eps=1e-15)
 
 def draw_locations(env: Environment, config: Any, rng: np.random.Generator) -> Int[np.ndarray, "2 locations"]:
     """Distinct locations, and the same with the middle one moved. Both can be visited in time."""
-    successors, start = np.asarray(env.successors).reshape(env.n_states, -1), int(np.argmax(env.initial))
-    sources = np.repeat(np.arange(env.n_states), successors.shape[1])
-    graph = scipy.sparse.csr_array(
-        (np.ones(len(sources)), (sources, successors.ravel())), (env.n_states,) * 2
-    )
+    graph, start = move_graph(env), int(np.argmax(env.initial))
     steps_from = functools.cache(lambda state: shortest_path(graph, unweighted=True, indices=state))
 
     def near(state: int, least: int, most: int) -> int:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Protocol, TypeVar
 
 import jax
 import msgspec
@@ -24,7 +24,12 @@ File = Annotated[str, msgspec.Meta(extra={"file": True})]
 """A setting that names an input file, or none if empty. Its content is part of the run's identity."""
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+NonNegative = Annotated[float, msgspec.Meta(ge=0)]
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Fraction = Annotated[float, msgspec.Meta(gt=0, lt=1)]
+Item = TypeVar("Item")
+Several = Annotated[list[Item], msgspec.Meta(min_length=1)]
+"""A list that is not empty."""
 
 
 class StudyConfig(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_only=True):

@@ -21,8 +21,10 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     """Both kinds of cluster at each size."""
     tasks, solution, results = clusters.prepare(config, run)
     sizes = results.n_clusters.values.tolist()
+    run.say("finding synergy clusters and goal clusters")
     found = [
-        clusters.find_clusters(config, run, tasks, solution, sizes, synergy) for synergy in (True, False)
+        clusters.find_clusters(run, tasks, solution, sizes, synergy=synergy, restarts=config.restarts)
+        for synergy in (True, False)
     ]
     blind = mutual_information((tasks.weights[..., None] * solution.policy.probs).sum(0))
     return results.merge(xr.concat(found, pd.Index(["synergy", "goal"], name="kind"))).assign(

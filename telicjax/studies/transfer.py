@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 import pandas as pd
-import scipy.stats
 import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
@@ -18,15 +17,15 @@ from telicjax.bottleneck.goals import cluster_goals
 from telicjax.bottleneck.practice import learn_to_arrive
 from telicjax.bottleneck.skills import cluster_policies, subgoal_options
 from telicjax.core.status import worst
-from telicjax.io.maps import Cell
 from telicjax.plots.clusters import plot_learning_curve
-from telicjax.plots.grids import plot_cell_values
+from telicjax.plots.grids import plot_cell_values, state_cells
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.optimal import optimal_values
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.transitions import goal_transitions, subgoals
-from telicjax.studies.display import map_panels, tally
-from telicjax.studies.maps import MapConfig, load_world, world_dataset
+from telicjax.studies.display import map_panels, seed_margin, tally
+from telicjax.studies.maps import MapConfig, load_world, open_states, world_dataset
+from telicjax.studies.sizing import affordable_goals
 from telicjax.studies.study import Count, Probability, Run
 from telicjax.worlds.centrality import betweenness
 from telicjax.worlds.grid import GridWorld
@@ -67,9 +66,7 @@ def _structure(
     transitions = goal_transitions(solution.policy, tasks, key=keys[0])
     central = jnp.asarray(betweenness(environment, seen), transitions.new.dtype)
     picks = [
-        jax.random.choice(
-            keys[1], np.flatnonzero(world.kinds != Cell.HOLE), (config.subgoals,), replace=False
-        ),
+        jax.random.choice(keys[1], open_states(world), (config.subgoals,), replace=False),
         subgoals(eqx.tree_at(lambda found: found.new, transitions, central), tasks, config.subgoals),
         *(subgoals(transitions, tasks, config.subgoals, by=by) for by in ("new", "old")),
     ]
@@ -92,8 +89,9 @@ def _stack(trees: list) -> Any:
 def compute(config: Config, run: Run) -> xr.Dataset:
     """Arrivals so far at each checkpoint, for each condition, seed and unseen goal."""
     world = load_world(config)
-    cells = np.flatnonzero(world.kinds != Cell.HOLE)
-    n_seen = min(len(cells) // 2, max(2, config.max_pairs // world.environment.n_states))
+    cells = open_states(world)
+    half = len(cells) // 2
+    n_seen = min(half, affordable_goals(world, config.max_pairs, min(half, max(2, config.n_clusters))))
     limits = {"n_clusters": n_seen, "unseen": len(cells) - n_seen, "subgoals": len(cells)}
     if n_seen < 2:
         raise ValueError("the map needs at least four free cells")
@@ -137,9 +135,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
 def _interval(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     """The mean over seeds and the half-width of its 95% interval. A seed's goals share their subgoals."""
-    per_seed, count = values.mean("unseen"), values.sizes["seed"]
-    margin = float(scipy.stats.t.ppf(0.975, count - 1)) * per_seed.std("seed", ddof=1) / math.sqrt(count)
-    return per_seed.mean("seed"), margin
+    per_seed = values.mean("unseen")
+    return per_seed.mean("seed"), seed_margin(per_seed)
 
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
@@ -165,7 +162,7 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
     ax.set_ylabel("arrivals per 1,000 steps, with 95% intervals")
     learning.legend(loc="outside right center")
     maps, axes = map_panels(results, 2, 2)
-    states = int(np.sum(results.grid.values != Cell.WALL))
+    states = len(state_cells(results.grid))
     for ax, rule in zip(axes.flat, results.rule.values, strict=True):
         picked = np.bincount(results.subgoals.sel(rule=rule).values.ravel(), minlength=states)
         plot_cell_values(ax, results.grid.values, picked / results.sizes["seed"], vmin=0, vmax=1)

@@ -11,14 +11,15 @@ from matplotlib.figure import Figure
 
 from telicjax.core.information import bits
 from telicjax.core.status import Status
-from telicjax.io.maps import Cell
+from telicjax.plots.grids import state_cells
 from telicjax.plots.transitions import plot_transitions
 from telicjax.relevance.posterior_walk import GROUPS
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.transitions import goal_transitions, subgoals
 from telicjax.studies.display import map_panels
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
-from telicjax.studies.study import Count, Probability, Run
+from telicjax.studies.sizing import affordable_goals
+from telicjax.studies.study import Count, NonNegative, Probability, Run
 
 _ESTIMATES = ["new", "new_error", "old", "old_error"]
 
@@ -27,7 +28,7 @@ class Config(MapConfig, frozen=True, kw_only=True):
     """See configs/transitions.toml."""
 
     max_pairs: Count
-    beta: Annotated[float, msgspec.Meta(ge=0)]
+    beta: NonNegative
     alpha: Probability
     episodes: Annotated[int, msgspec.Meta(ge=GROUPS, le=10**8)]
     subgoals: Count
@@ -36,8 +37,8 @@ class Config(MapConfig, frozen=True, kw_only=True):
 def compute(config: Config, run: Run) -> xr.Dataset:
     """The estimates for each state, and the subgoals."""
     world = load_world(config)
-    states = world.environment.n_states
-    tasks = navigation_tasks(world, max(8, config.max_pairs // states), run)
+    goals = affordable_goals(world, config.max_pairs, 8, finite_beta=config.beta < np.inf)
+    tasks = navigation_tasks(world, goals, run)
     run.say("finding the policy")
     solution = relevant_information(tasks, beta=config.beta, alpha=config.alpha)
     run.say(f"following {config.episodes:,} episodes")
@@ -50,7 +51,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             {name: ("state", np.asarray(getattr(found, name))) for name in [*_ESTIMATES, "visits"]},
         )
         .assign(
-            subgoals=("rank", np.asarray(subgoals(found, tasks, min(config.subgoals, states)))),
+            subgoals=("rank", np.asarray(subgoals(found, tasks, min(config.subgoals, len(world.cells))))),
             decisions=int(found.steps),
             status=max(int(solution.status), int(found.status)),
         )
@@ -59,7 +60,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     """Every state's estimates, and the subgoals' alone."""
-    row, column = np.nonzero(results.grid.values != Cell.WALL)
+    row, column = state_cells(results.grid).T
     estimates = {f"{name}_bits": bits(results[name].values) for name in _ESTIMATES}
     table = pd.DataFrame({"row": row, "column": column, **estimates, "visits": results.visits.values})
     table = table.rename_axis("state")

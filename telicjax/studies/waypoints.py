@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from scipy.special import expit, logit
 
 from telicjax.plots.control import plot_chain
-from telicjax.studies.study import Probability, Run, StudyConfig
+from telicjax.studies.display import tally, with_status_names
+from telicjax.studies.study import Fraction, Positive, Probability, Run, StudyConfig
 from telicjax.telic.controllability import make_controllable
 from telicjax.telic.finite import FiniteExperiences
 from telicjax.telic.state import TelicState
@@ -24,9 +25,9 @@ _MAX_WAYPOINTS = 100
 
 
 class Config(StudyConfig, frozen=True, kw_only=True):
-    start: Annotated[float, msgspec.Meta(gt=0, lt=1)]
-    target: Annotated[float, msgspec.Meta(gt=0, lt=1)]
-    deltas: Annotated[list[Annotated[float, msgspec.Meta(gt=0)]], msgspec.Meta(min_length=1, max_length=12)]
+    start: Fraction
+    target: Fraction
+    deltas: Annotated[list[Positive], msgspec.Meta(min_length=1, max_length=12)]
     epsilon: Probability
     steps: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
 
@@ -81,7 +82,9 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     largest = results.divergence.max("step").to_dataset("placement")
     chains = results[["probability", "divergence"]].to_dataframe().dropna(subset=["probability"])
     return {
-        "largest-step": largest.assign(results[["count", "status"]].data_vars).to_dataframe(),
+        "largest-step": with_status_names(
+            largest.assign(results[["count", "status"]].data_vars).to_dataframe()
+        ),
         "chains": chains,
     }
 
@@ -113,4 +116,4 @@ def summary(results: xr.Dataset) -> list[str]:
             results.delta.values, results["count"].values, largest, strict=True
         )
     ]
-    return [*lines, f"Placements that did not converge: {int((results.status != 0).sum())} of {len(lines)}."]
+    return [*lines, tally(results.status, "placements")]

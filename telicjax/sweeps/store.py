@@ -31,6 +31,8 @@ class Store:
 
     def open(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Claim the folder, or check that it holds this sweep; yield its finished points and values."""
+        if self.folder.is_file():
+            raise NotADirectoryError(f"out must be a folder, but {self.folder} is a file")
         if self.results.exists():
             self._require_ours(load_results(self.results).attrs)
         if not self.chunks.exists():

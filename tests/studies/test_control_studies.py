@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import brentq
 from scipy.special import ndtr, rel_entr
@@ -14,6 +15,8 @@ def run(tmp_path):
         with jax.enable_x64(False):
             results = run_study(name, settings, out=tmp_path / name, quiet=True)
         assert list((tmp_path / name).glob("figures/*.png")) and list((tmp_path / name).glob("tables/*.csv"))
+        for table in map(pd.read_csv, (tmp_path / name).glob("tables/*.csv")):
+            assert "status" not in table or set(table.status) == {"converged"}
         return results
 
     return run

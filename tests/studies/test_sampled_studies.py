@@ -24,8 +24,13 @@ def test_sanov_frequencies_match_the_binomial_and_stay_under_the_bound(tmp_path)
 
 
 def test_every_sequence_learner_learns_and_one_location_moves(tmp_path):
-    settings = {"rooms": [1, 1, 3], "locations": 2, "spacing": [1, 2], "window": 2, "seeds": 2, "updates": 20}
-    results = run("sequence", settings | {"episodes": 64, "sgd_rates": [10], "adam_rates": [0.5]}, tmp_path)
+    settings = {"locations": 2, "spacing": [1, 2], "window": 2, "seeds": 2, "updates": 20}
+    # The study leaves out the first row, which is out of reach, but numbers locations as the map does.
+    (tmp_path / "map.txt").write_text("...\n###\nS..\n...\n...")
+    settings |= {"map": tmp_path / "map.txt", "episodes": 64, "sgd_rates": [10], "adam_rates": [0.5]}
+    results = run("sequence", settings, tmp_path)
+    first = results["locations"].sel(phase="learning").isel(stage=0)
+    assert set(first.values) <= {4, 5, 6, 7, 9}
     assert np.all(results["updates"].sel(optimizer="Adam", phase="learning") < 20)
     assert np.all(results["first_chance"].sel(phase="learning") < 0.5)
     assert np.all((results["locations"].diff("phase") != 0).sum("stage") == 1)

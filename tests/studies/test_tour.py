@@ -56,6 +56,7 @@ def test_the_tour_and_its_folder(finished, tmp_path, capsys, monkeypatch):
     page = (finished / "out/report.html").read_text(encoding="utf-8")
     assert page.count("data:image/png") == 4 and "&lt;b&gt;&amp;.txt" in page and "<b>" not in page
     assert "76 pairs" in page
+    assert pd.read_csv(finished / "out/tables/goals.csv")[["row", "column"]].values[-1].tolist() == [4, 1]
 
     # A finished run is left alone, and another is refused.
     before, arguments = contents(finished), ["run", "tour", "--map", str(finished / "<b>&.txt"), *SETTINGS]
@@ -79,6 +80,17 @@ def test_the_tour_and_its_folder(finished, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tour, "compute", lambda *_: results)
     cli.main([*arguments, "seed=1", "--out", str(tmp_path), "--overwrite"])
     assert tx.load_results(tmp_path).attrs["seed"] == 1
+
+
+def test_on_a_large_map_the_tour_keeps_to_the_middle_and_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tour, "_PART_CELLS", 13)
+    (tmp_path / "open.txt").write_text("\n".join(["." * 101] * 101))
+    arguments = ["--map", str(tmp_path / "open.txt"), "--out", str(tmp_path / "out")]
+    cli.main(["run", "tour", *arguments, *SETTINGS, "betas=inf"])
+    said = "13 of its 10,201 cells, in rows 48 to 52 and columns 48 to 52"
+    assert said in capsys.readouterr().out and said in (tmp_path / "out/report.html").read_text("utf-8")
+    goals = pd.read_csv(tmp_path / "out/tables/goals.csv")
+    assert len(goals) == 13 and np.all(abs(goals.row - 50) + abs(goals.column - 50) <= 2)
 
 
 @pytest.mark.parametrize(

@@ -129,3 +129,9 @@ def test_a_folder_with_another_sweep_is_refused_and_untouched(tmp_path, inner):
             run(*change)
     xr.testing.assert_equal(run(scaled(table.copy(), inner=inner)), first)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+
+def test_a_file_is_not_taken_for_a_folder(tmp_path):
+    (tmp_path / "mine").write_text("kept")
+    with pytest.raises(NotADirectoryError, match="out must be a folder"):
+        tx.sweep(lambda x: x, {"x": [1]}, out=tmp_path / "mine")
