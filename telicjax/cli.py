@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import jax
 import tyro
 
+from telicjax.io.results import provenance
 from telicjax.studies.catalog import CONFIGS, builtin_studies
 from telicjax.sweeps.hosts import join_hosts
 
@@ -75,6 +76,9 @@ def report(folder: Annotated[Path, tyro.conf.Positional]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input ends with one line that gives the cause, and exit status 1."""
+    if (sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        print(provenance()["versions"])
+        return
     commands = {"list": list_studies, "run": run, "report": report}
     try:
         tyro.extras.subcommand_cli_from_dict(

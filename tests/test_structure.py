@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -87,3 +88,13 @@ assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 3)  # raises if importing has started a backend
 """
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)
+
+
+def test_the_glossary_points_to_public_names():
+    glossary = (PACKAGE.parent / "docs/glossary.md").read_text(encoding="utf-8")
+    names = re.findall(r"`tx\.(\w+)\.?(\w*)`", glossary)
+    assert names
+    for name, member in names:
+        assert name in tx.__all__
+        owner = getattr(tx, name)
+        assert not member or hasattr(owner, member) or member in owner.__dataclass_fields__, (name, member)

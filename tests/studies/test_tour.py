@@ -116,8 +116,10 @@ def test_a_folder_of_other_files_is_refused(tmp_path):
         cli.main(["run", "tour", "--out", str(tmp_path)])
 
 
-def test_list(capsys):
+def test_list_and_version(capsys):
     cli.main(["list"])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(builtin_studies())
     cli.main(["list", "tour"])
     assert "learning_rate = " in capsys.readouterr().out
+    cli.main(["--version"])
+    assert f"jax {jax.__version__}" in capsys.readouterr().out
