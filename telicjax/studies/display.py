@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from telicjax.core.status import Status
 
 
-def status_names(status: xr.DataArray | pd.Series) -> list[str]:
+def status_names(status: ArrayLike) -> list[str]:
     """Status codes as words, for a table."""
     return [Status(code).name.lower() for code in np.ravel(status)]
 

@@ -51,7 +51,8 @@ def central_states(world: GridWorld, count: int) -> np.ndarray:
     regions = csgraph.connected_components(move_graph(world.environment), connection="strong")[1]
     largest = np.flatnonzero(regions == np.bincount(regions).argmax())
     cells = np.asarray(world.cells)[largest]
-    steps = steps_from(world, largest[np.abs(cells - cells.mean(0, keepdims=True)).sum(1).argmin()])
+    middle = np.abs(cells - cells.mean(0, keepdims=True)).sum(1).argmin()
+    steps = steps_from(world, int(largest[middle]))
     nearest = np.argsort(steps, kind="stable")[:count]
     return np.sort(nearest[np.isfinite(steps[nearest])])
 
