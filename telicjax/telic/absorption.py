@@ -85,29 +85,38 @@ def _absorption_jvp(merges: int, horizon: int, primals: tuple, tangents: tuple) 
     inward = gather(jnp.pad(chain.weights.reshape(-1, reads.shape[1]), ((0, 1), (0, 0))), sources)
     sources, read = sources % len(reads), _transposed(reads, merges)
 
-    def step(carry: tuple, arrival: Array) -> tuple[tuple, None]:
-        here, _, visits, flows = carry
-        moved = _weighted_rows(inward, here, sources)
-        return (read(moved), moved, visits + here, flows + here[None] * gather(arrival, links.targets)), None
+    # One array for each link compiles to far tighter loops than their stack does.
+    groups = list(links.targets) if len(links.targets) <= _UNROLLED_LINKS else [links.targets]
 
-    start = (chain.start, inward[0], jnp.zeros_like(chain.start), jnp.zeros_like(chain.weights))
-    (_, moved, visits, flows), _ = jax.lax.scan(step, start, arrivals, reverse=True)
-    gradient = Chain(flows, visits, read(moved) if horizon else chain.start, values)
+    def step(carry: tuple, arrival: Array) -> tuple[tuple, None]:
+        moved, opening, visits, flows = carry
+        here = read(moved, opening * chain.start)
+        flows = [
+            flow + jnp.broadcast_to(here, flow.shape) * gather(arrival, rows)
+            for flow, rows in zip(flows, groups, strict=True)
+        ]
+        return (_weighted_rows(inward, here, sources), 0 * opening, visits + here.ravel(), flows), None
+
+    blank = jnp.zeros_like(chain.start)
+    flows = [jnp.zeros((*rows.shape, blank.shape[1]), blank.dtype) for rows in groups]
+    start = (jnp.zeros_like(inward[0]), jnp.ones((), blank.dtype), blank.ravel(), flows)
+    (moved, opening, visits, flows), _ = jax.lax.scan(step, start, arrivals, reverse=True)
+    flows = jnp.stack(flows).reshape(chain.weights.shape)
+    gradient = Chain(flows, visits.reshape(reads.shape), read(moved, opening * chain.start), values)
     return jnp.sum(chain.start * values), jnp.stack(jax.tree.map(_dot, gradient, tangents[0])).sum()
 
 
-def _transposed(reads: Array, merges: int) -> Callable[[Array], Array]:
-    """`x -> zeros.at[reads].add(x)`, which gathers each node's first term and scatters only the others."""
+def _transposed(reads: Array, merges: int) -> Callable[[Array, Array], Array]:
+    """`x, base -> base.at[reads].add(x)`, gathering each node's first term and scattering only the rest."""
     flat, size = reads.ravel(), reads.size
     own = jnp.arange(size, dtype=flat.dtype)
     first = jnp.full(size + 1, size, flat.dtype).at[flat].min(own)
     (later,) = jnp.nonzero((flat < size) & (first[flat] != own), size=merges, fill_value=size)
     into = jnp.append(flat, 0)[later]
 
-    def read(x: Array) -> Array:
-        total = (
-            gather(x.ravel(), first[:size]).at[into].add(gather(x.ravel(), later), mode="promise_in_bounds")
-        )
+    def read(x: Array, base: Array) -> Array:
+        total = gather(x.ravel(), first[:size]) + base.ravel()
+        total = total.at[into].add(gather(x.ravel(), later), mode="promise_in_bounds")
         return total.reshape(reads.shape)
 
     return read
@@ -115,7 +124,7 @@ def _transposed(reads: Array, merges: int) -> Callable[[Array], Array]:
 
 def _backward(chain: Chain, links: Links, reads: Array, horizon: int) -> tuple[Array, Array]:
     """Each node's chance of ending well, and the same on arrival at each step, the last step first."""
-    reads = reads % reads.size
+    reads = jnp.minimum(reads, reads.size - 1)
 
     def before(arrival: Array) -> Array:
         return chain.exits + _weighted_rows(chain.weights, arrival, links.targets)

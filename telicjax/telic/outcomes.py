@@ -54,7 +54,10 @@ def log_outcome_probs(
     log_probs = _each_outcome(quickly, count, limits.dtype)
     # Above this, all that can have underflowed is lost in rounding anyway.
     doubtful = jnp.any(log_probs < jnp.log(limits.tiny / limits.eps**2))
-    again = eqx.filter_checkpoint(lambda _: jax.lax.map(carefully, jnp.arange(count)))
+
+    def again(_: Array) -> Array:
+        return jax.lax.map(eqx.filter_checkpoint(carefully), jnp.arange(count))
+
     return log_normalize(when(doubtful, again, log_probs))
 
 

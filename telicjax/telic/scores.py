@@ -70,9 +70,8 @@ def _score(varied: Any, fixed: tuple, *, function: Callable) -> Array:
 
 @_score.def_jvp
 def _score_jvp(primals: tuple, tangents: tuple, *, function: Callable) -> tuple[Array, Array]:
-    def centred(varied: Any) -> Array:
-        value = function(varied, *primals[1]).astype(primals[1][-1].log_probs.dtype)
-        value = jnp.where(value == -jnp.inf, 0, value)
-        return value - jax.lax.stop_gradient(value)
-
-    return eqx.filter_jvp(centred, primals[:1], tangents[:1])
+    # The zeros owe nothing to the function's value, so reverse mode need not replay the episodes for it.
+    zeros = _score(*primals, function=function)
+    return zeros, eqx.filter_jvp(
+        lambda varied: function(varied, *primals[1]).astype(zeros.dtype), primals[:1], tangents[:1]
+    )[1]
