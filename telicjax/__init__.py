@@ -42,7 +42,7 @@ from telicjax.telic.arrival import arrival_experiences
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.closed_form import BanditExperiences, WalkExperiences
 from telicjax.telic.conditioned import AutomatonPolicy, TelicStatePolicy
-from telicjax.telic.controllability import Reachability, Reason, make_controllable, reachable_states
+from telicjax.telic.controllability import make_controllable, reachable_states
 from telicjax.telic.experiences import AbstractExperiences
 from telicjax.telic.finite import FiniteExperiences
 from telicjax.telic.goal_design import LearnedGoal, learn_goal
@@ -59,6 +59,7 @@ from telicjax.telic.policy_search import (
 )
 from telicjax.telic.product import TemporalExperiences
 from telicjax.telic.projection import Projection, project, telic_distance
+from telicjax.telic.reachability import Reachability, Reason
 from telicjax.telic.representation import Representation
 from telicjax.telic.rollouts import Rollouts, rollout
 from telicjax.telic.sampled import SampledExperiences

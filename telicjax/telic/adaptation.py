@@ -22,6 +22,7 @@ from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.experiences import precision_of
 from telicjax.telic.learning import LearnedPolicy
+from telicjax.telic.parameters import as_setting, strongly_typed
 from telicjax.telic.projection import Projection, project
 from telicjax.telic.rollouts import Rollouts, World, require_sampling
 from telicjax.telic.sampled import SampledExperiences, as_features, remembering
@@ -70,9 +71,8 @@ def learn_from_rollouts(
     no derivative.
     """
     task = _task(env, features, horizon, state, n_samples, progress)
-    policy, last, history, taken = _descend(
-        None, policy, task, optimizer, require_count("steps", steps, 0), jnp.asarray(tolerance), key
-    )
+    settings = optimizer, require_count("steps", steps, 0), as_setting(tolerance), key
+    policy, last, history, taken = _descend(None, strongly_typed(policy), task, *settings)
     short = (last.status == Status.CONVERGED) & (last.distance > tolerance)
     status = jnp.where(short, Status.STEP_LIMIT, last.status).astype(jnp.int32)
     return LearnedPolicy(status, last.distance, taken, policy, history.distance)
@@ -98,10 +98,9 @@ def adapt_proposal(
     policy, and may have a memory that the policy lacks. It cannot change the environment's luck.
     """
     task = _task(env, features, horizon, state, n_samples, progress)
-    start = policy if proposal is None else proposal
-    proposal, last, history, taken = _descend(
-        policy, start, task, optimizer, require_count("steps", steps, 0), jnp.asarray(-math.inf), key
-    )
+    start = strongly_typed(policy if proposal is None else proposal)
+    settings = optimizer, require_count("steps", steps, 0), as_setting(-math.inf), key
+    proposal, last, history, taken = _descend(policy, start, task, *settings)
     return AdaptedProposal(last.status, last.error, taken, proposal, history.effective)
 
 
@@ -121,12 +120,13 @@ class _Batch(NamedTuple):
     effective: Array
 
 
-def _task(env: World, features: Any, horizon: int, state: TelicState, n_samples: int, progress: Any) -> _Task:
+def _task(
+    env: World, features: Any, horizon: int, state: TelicState, n_samples: int, progress: Progress | None
+) -> _Task:
     horizon, n_samples = require_sampling(env, horizon, n_samples, least=4)
-    task = _Task(env, as_features(features, env), horizon, state, n_samples, progress)
     if progress is not None and not callable(progress):
         raise ValueError("progress must be a function of one episode")
-    return task
+    return _Task(env, as_features(features, env), horizon, state, n_samples, progress)
 
 
 @eqx.filter_jit
@@ -135,7 +135,6 @@ def _descend(
 ) -> tuple[PyTree, _Batch, _Batch, Array]:
     """Train the learner as the proposal for the policy, or as the policy itself if that is `None`."""
     parameters, fixed = eqx.partition(learner, eqx.is_inexact_array)
-    parameters = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), parameters)
 
     def update(carry: tuple) -> tuple:
         parameters, memory, history, step, _ = carry

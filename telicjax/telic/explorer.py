@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from telicjax.core.status import Status
-from telicjax.telic.family import Family, flatten
+from telicjax.telic.family import Family
+from telicjax.telic.parameters import flatten
 from telicjax.telic.programs import Limits, spend
 from telicjax.telic.state import TelicState
 
@@ -38,7 +39,7 @@ class Node:
 
 
 class Attempt(NamedTuple):
-    """A step toward a target, with the telic distance to it before and after."""
+    """A step toward a target, with the telic distance to it before, or infinity if unknown, and after."""
 
     node: Node
     before: float
@@ -67,7 +68,7 @@ class Explorer:
         max_steps: int,
     ) -> None:
         self.bounds = np.array([(state.lower, state.upper) for state in states], float)
-        x, moments, spread, valid = jax.device_get(_describe(experiences_of, policy, self.bounds.shape[-1]))
+        x, moments, spread, valid = map(np.asarray, _describe(experiences_of, policy, self.bounds.shape[-1]))
         if not (valid and np.isfinite(moments).all()):
             raise ValueError("experiences_of gives invalid experiences for policy, such as NaN probabilities")
         self.root, self.delta, self.eps = Node(x, moments), delta, float(np.finfo(x.dtype).eps)
@@ -76,7 +77,8 @@ class Explorer:
         self.slack = relative * (np.abs(finite - moments) + spread) + 4 * self.eps * np.abs(finite)
         self.slack = self.slack if tolerance is None else np.broadcast_to(tolerance, finite.shape)
         self.units = np.where(spread > 0, spread, 1)
-        self.problem = (experiences_of, policy, np.asarray(delta, x.dtype), np.asarray(max_steps), per_step)
+        self.policy, self.experiences_of, self.per_step = policy, experiences_of, per_step
+        self.limits = np.asarray(delta, x.dtype), np.asarray(max_steps, np.int32)
         self.reached = dict.fromkeys(self._holding(self.root), self.root)
         self.attempts: list[list[Attempt]] = [[] for _ in states]
         self.untried: list[list[_Group]] = [[] for _ in states]
@@ -95,6 +97,10 @@ class Explorer:
             for target, tried in enumerate(self.attempts)
             if target not in self.reached and not (tried and tried[0].status == Status.INFEASIBLE)
         ]
+
+    def nearest(self, target: int) -> Attempt:
+        """The attempt on a target that began nearest to it."""
+        return min(self.attempts[target], key=lambda attempt: attempt.before)
 
     def explore(self) -> None:
         """Step toward every open state from the nearest state not yet tried, until none is left."""
@@ -185,11 +191,14 @@ class Explorer:
             rows = [(parent.x, *rest) for parent, *rest in batch]
             columns = zip(*rows, *[rows[0]] * (_LANES - len(rows)), strict=True)
             arrays = [np.array(column, self.root.x.dtype) for column in columns]
-            found = jax.device_get(_steps(*self.problem, np.arange(_LANES) < len(batch), *arrays))
+            used = np.arange(_LANES) < len(batch)
+            found = _steps(self.experiences_of, self.policy, *self.limits, self.per_step, used, *arrays)
+            found = map(np.asarray, found)
             for (parent, *_), x, moments, values, before, status in zip(batch, *found, strict=False):
                 divergence = math.nan if status >= Status.INFEASIBLE else max(float(values[1]), 0)
                 node = Node(x, moments, parent, divergence)
-                attempts.append(Attempt(node, float(before), float(values[0]), Status(status)))
+                before = math.inf if math.isnan(before) else float(before)
+                attempts.append(Attempt(node, before, float(values[0]), Status(status)))
         self.solves += len(steps)
         return attempts
 
@@ -218,6 +227,9 @@ def _steps(
         x, values = outcome.state.point[:2]
         return x, family.moments(x), values, outcome.state.initial, outcome.status
 
-    # A CPU gains nothing from running lanes side by side, and compiles them faster one after another.
-    width = None if jax.default_backend() == "cpu" else _LANES
-    return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=width)
+    return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=_batch_size())
+
+
+def _batch_size() -> int | None:
+    """A CPU gains nothing from running lanes side by side, and compiles them faster one after another."""
+    return None if jax.default_backend() == "cpu" else _LANES

@@ -6,45 +6,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import Valid, as_float, is_traced
+from telicjax.core.checks import Valid
 from telicjax.core.linear import matmul
 from telicjax.telic.experiences import AbstractExperiences, precision_of
+from telicjax.telic.fisher import Measured, count_probes, measure
 from telicjax.telic.goals import Goal, as_experiences
+from telicjax.telic.parameters import flatten
 from telicjax.telic.projection import telic_distance
 from telicjax.telic.state import TelicState
-
-_PROBES = 8
-
-
-def as_policy(policy: PyTree, name: str = "policy") -> PyTree:
-    """The policy with Python floats as arrays. Those inside a module are its settings, and stay."""
-    policy = jax.tree.map(
-        lambda leaf: as_float(leaf) if isinstance(leaf, float | np.floating) else leaf,
-        policy,
-        is_leaf=lambda node: isinstance(node, eqx.Module),
-    )
-    if not any(eqx.is_inexact_array(leaf) and leaf.size for leaf in jax.tree.leaves(policy)):
-        raise ValueError(f"{name} holds no floating-point array to optimize")
-    # A weakly typed array would compile apart from the same values once they have been through a solver.
-    return jax.tree.map(
-        lambda leaf: leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf, policy
-    )
-
-
-def as_setting(value: Any, kind: type = float) -> Any:
-    """A number as an array of one type, so that `1` and `1.0` share a compilation."""
-    return jnp.asarray(value).astype(kind) if is_traced(value) else np.asarray(value, jnp.result_type(kind))
-
-
-def flatten(policy: PyTree) -> tuple[Float[Array, " N"], Callable[[Array], PyTree]]:
-    """A policy's floating-point arrays as one vector, and the way back."""
-    parameters, rest = eqx.partition(policy, eqx.is_inexact_array)
-    flat, unravel = ravel_pytree(parameters)
-    return flat, lambda x: eqx.combine(unravel(x.astype(flat.dtype)), rest)
 
 
 class Family(eqx.Module):
@@ -69,9 +40,7 @@ class Family(eqx.Module):
                 f"the goal or state has {n_features} features; the experiences have {experiences.n_features}"
             )
         self.horizon = _horizon(experiences) if per_step else 1
-        arrays = [leaf for leaf in jax.tree.leaves(policy) if eqx.is_inexact_array(leaf)]
-        row = max(leaf.shape[-1] if leaf.ndim else 1 for leaf in arrays)
-        self.probes = len(origin) if len(origin) <= _PROBES else row if 1 < row <= _PROBES else _PROBES
+        self.probes = count_probes(policy)
 
     def complexity(self, x: Array, other: Array | None = None) -> Float[Array, ""]:
         """`KL(P_x || P_origin)`, or from another vector."""
@@ -91,22 +60,9 @@ class Family(eqx.Module):
             return telic_distance(self.experiences_at(x), goal).astype(x.dtype)
         return -matmul(self.moments(x), goal.weights).astype(x.dtype)
 
-    def metric(self, x: Array) -> Float[Array, " N"]:
-        """The size of each row of the Fisher information, from a few products with it.
-
-        It is the diagonal for a few parameters, and exact for a table, whose information is block diagonal.
-        """
-        size, info = len(x), jnp.finfo(x.dtype)
-        signs = np.random.default_rng(0).choice([-1, 1], size)
-        probes = (np.arange(size)[None] % self.probes == np.arange(self.probes)[:, None]) * signs[None]
-        gradient = jax.grad(self.complexity)
-        products = jax.vmap(lambda z: jax.jvp(lambda y: gradient(y, x), (x,), (z,))[1])(
-            probes.astype(x.dtype)
-        )
-        rows = jnp.abs(jnp.diagonal(products)) if size <= _PROBES else jnp.abs(products).sum(0)
-        # However small a row is, it counts: an action that is all but never taken may yet be the best.
-        rows = jnp.where(jnp.isfinite(rows) & (rows > info.tiny / info.eps), rows, 0)
-        return jnp.where(rows > 0, rows, jnp.where(rows.max() > 0, rows.max(), 1))
+    def measure(self, x: Array, with_metric: ArrayLike) -> Measured:
+        """The complexity with its gradient and, if asked for, the Fisher metric."""
+        return measure(self.complexity, x, self.origin, self.probes, with_metric)
 
     def valid(self) -> Valid:
         """Whether the origin's experiences pass their checks."""

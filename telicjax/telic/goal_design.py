@@ -16,7 +16,7 @@ from telicjax.core.linear import matmul, solve_dense
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import choose, converge
 from telicjax.core.status import AbstractResult, Status, verdict
-from telicjax.telic.family import as_policy, as_setting, flatten
+from telicjax.telic.parameters import as_parameters, as_setting, flatten
 
 # How hard a cost away from the budget is pulled back, against the loss's own pull.
 _RESTORING = 2.0
@@ -67,7 +67,7 @@ def learn_goal(
         valid &= require(lambda _, b: (b > 0) & (b < math.inf), budget, message="budget must be positive")
         budget = as_setting(budget)
     options = (as_setting(tolerance), jnp.asarray(valid), require_count("steps", steps), on_failure)
-    return _learn(objective, as_policy(goal, "goal"), optimizer, budget, *options)
+    return _learn(objective, as_parameters(goal, "goal"), optimizer, budget, *options)
 
 
 class _Training(NamedTuple):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from telicjax.core.implicit import OnFailure, Rule, detach, implicit
+from telicjax.core.implicit import OnFailure, Rule, implicit
 from telicjax.core.krylov import solve_symmetric
 from telicjax.core.linear import matmul, solve_dense
 from telicjax.core.logspace import safe_divide
@@ -26,6 +26,7 @@ class Program(NamedTuple):
     Attributes:
         bounds: the bound that each multiplier presses on, where it is `active`.
         pinned: whether the only policy allowed is the origin.
+        metric: the Fisher information at the answer, which sets the units of the linear solve.
     """
 
     family: Family
@@ -33,6 +34,7 @@ class Program(NamedTuple):
     bounds: Float[Array, " K"]
     active: Bool[Array, " K"]
     pinned: Bool[Array, ""]
+    metric: Float[Array, " N"]
 
     def bounded(self, x: Array) -> Float[Array, " K"]:
         """The values that the bounds hold."""
@@ -49,14 +51,15 @@ class Solution(NamedTuple):
     moments: Float[Array, " K"]
 
 
-def differentiable(program: Program, outcome: Outcome[Search], on_failure: OnFailure) -> Solution:
+def differentiable(
+    program: Program, outcome: Outcome[Search], complexity: Array, moments: Array, on_failure: OnFailure
+) -> Solution:
     """Attach derivatives in the program. A lane that is infeasible or invalid keeps only its `bare` value."""
     point, status = outcome.state.point, outcome.status
     solution = (point.x, jnp.where(program.active, outcome.state.multipliers, 0))
     undefined = (status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
     value = jnp.where(undefined, bare(jnp.zeros_like(point.values[0]), status), point.values[0])
-    parts = _parts(solution, detach(program))
-    parts = jax.tree.map(lambda part: jnp.where(undefined, jnp.nan, part), parts)
+    parts = jax.tree.map(lambda part: jnp.where(undefined, jnp.nan, part), (*solution, complexity, moments))
     return Solution(
         implicit(_VALUE, value, solution, program, status=status, on_failure=on_failure),
         *implicit(_PARTS, parts, solution, program, status=status, on_failure=on_failure),
@@ -85,8 +88,7 @@ def _parts(solution: tuple[Array, Array], program: Program) -> tuple[Array, Arra
 def _solve(jacobian: Any, rhs: tuple[Array, Array], solution: tuple[Array, Array], program: Program) -> Any:
     """Solve in the units of the Fisher information: along the bounds first, then across them."""
     x, multipliers = solution
-    scale = jax.lax.stop_gradient(jax.lax.rsqrt(detach(program.family).metric(jax.lax.stop_gradient(x))))
-    scale = jnp.where(program.pinned, 1, scale)
+    scale = jnp.where(program.pinned, 1, jax.lax.rsqrt(jax.lax.stop_gradient(program.metric)))
 
     def hessian(move: Array) -> Array:
         return scale * jacobian((scale * move, jnp.zeros_like(multipliers)))[0]

@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
 from telicjax.core.loop import choose
-from telicjax.core.status import RUNNING, AbstractResult, Status, verdict
-from telicjax.telic.projection import Projection, project
+from telicjax.core.status import RUNNING, AbstractResult, Status
+from telicjax.telic.parameters import as_setting, strongly_typed
+from telicjax.telic.projection import project
 from telicjax.telic.state import TelicState
 
 
@@ -46,15 +47,8 @@ def learn_policy(
     learned. Descent stops within `tolerance` nats of the state, or when a projection fails, whose status it
     then reports. Derivatives of the result are those of the updates as taken.
     """
-    return _learn(
-        experiences_of,
-        policy,
-        state,
-        optimizer,
-        require_count("steps", steps, 0),
-        jnp.asarray(tolerance),
-        key,
-    )
+    steps = require_count("steps", steps, 0)
+    return _learn(experiences_of, strongly_typed(policy), state, optimizer, steps, as_setting(tolerance), key)
 
 
 @eqx.filter_jit
@@ -68,21 +62,18 @@ def _learn(
     key: Array | None,
 ) -> LearnedPolicy:
     parameters, fixed = eqx.partition(policy, eqx.is_inexact_array)
-    parameters = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), parameters)
     optimizer = optax.with_extra_args_support(optimizer)
 
     def distance(parameters: PyTree, warm: Array | None, step: Array) -> tuple[Array, tuple[Array, Array]]:
         keys = () if key is None else (jax.random.fold_in(key, step),)
-        result: Projection = project(
-            experiences_of(eqx.combine(parameters, fixed), *keys), state, initial=warm
-        )
+        result = project(experiences_of(eqx.combine(parameters, fixed), *keys), state, initial=warm)
         return result.distance, (result.status, jax.lax.stop_gradient(result.multipliers))
 
     def update(carry: tuple) -> tuple:
         parameters, memory, warm, _, _, step = carry
         (value, (inner, warm)), gradient = jax.value_and_grad(distance, has_aux=True)(parameters, warm, step)
         status = jnp.where(step == steps, Status.STEP_LIMIT, RUNNING)
-        status = jnp.where(value <= tolerance, verdict(True), status)
+        status = jnp.where(value <= tolerance, Status.CONVERGED, status)
         status = jnp.where(inner == Status.CONVERGED, status, inner).astype(jnp.int32)
         changes, new_memory = optimizer.update(
             gradient,

@@ -13,9 +13,10 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from telicjax.core.checks import as_float, require, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.status import AbstractResult
-from telicjax.telic.family import Family, as_policy, as_setting, flatten
+from telicjax.telic.family import Family
 from telicjax.telic.goals import Goal
 from telicjax.telic.kkt import Program, differentiable
+from telicjax.telic.parameters import as_parameters, as_setting, flatten, strongly_typed
 from telicjax.telic.programs import Limits, enter, n_features_of, spend
 from telicjax.telic.state import TelicState
 
@@ -104,7 +105,9 @@ def best_policy(
     policy, _, limits = _arguments(policy, None, tolerance, max_steps)
     limits = limits._replace(valid=limits.valid & require_within("delta", delta, 0, math.inf))
     require_experiences(experiences_of, policy)
-    return _best(experiences_of, policy, goal, as_setting(delta), limits, per_step, on_failure)
+    return _best(
+        experiences_of, policy, strongly_typed(goal), as_setting(delta), limits, per_step, on_failure
+    )
 
 
 def goal_complexity_curve(
@@ -117,7 +120,8 @@ def goal_complexity_curve(
     """`best_policy` for each budget (Fig. 6); every array of the result has a leading axis for them."""
     require_shape("deltas", deltas, ("D",))
     require_within("deltas", as_float(deltas), 0, math.inf)
-    return _over_budgets(experiences_of, as_policy(policy), goal, as_setting(deltas), options)
+    policy, goal = as_parameters(policy), strongly_typed(goal)
+    return _over_budgets(experiences_of, policy, goal, as_setting(deltas), _as_values(options))
 
 
 def granularity_complexity_curve(
@@ -130,7 +134,8 @@ def granularity_complexity_curve(
     """`nearest_policy` in `state_of(epsilon)` for each sensitivity (Fig. 5), along a leading axis."""
     require_shape("epsilons", epsilons, ("E",))
     require_within("epsilons", as_float(epsilons), 0, math.inf)
-    return _over_states(experiences_of, as_policy(policy), jax.vmap(state_of)(as_float(epsilons)), options)
+    states = jax.vmap(state_of)(as_float(epsilons))
+    return _over_states(experiences_of, as_parameters(policy), states, _as_values(options))
 
 
 def require_experiences(experiences_of: Callable[[PyTree], Any], policy: PyTree) -> None:
@@ -142,12 +147,20 @@ def require_experiences(experiences_of: Callable[[PyTree], Any], policy: PyTree)
 
 
 def _arguments(policy: PyTree, initial: Any, tolerance: Any, max_steps: Any) -> tuple[PyTree, PyTree, Limits]:
-    policy, initial = as_policy(policy), None if initial is None else as_policy(initial)
+    policy, initial = as_parameters(policy), None if initial is None else as_parameters(initial)
     if initial is not None and jax.tree.map(np.shape, initial) != jax.tree.map(np.shape, policy):
         raise ValueError("initial must have the structure and shapes of policy")
     valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
     tolerance = None if tolerance is None else as_setting(tolerance)
     return policy, initial, Limits(tolerance, as_setting(max_steps, int), valid)
+
+
+def _as_values(options: dict[str, Any]) -> dict[str, Any]:
+    """Options with their numbers as arrays, so that new ones do not recompile."""
+    given = {name: value for name, value in options.items() if value is not None}
+    require_within("tolerance", given.get("tolerance", 0), 0, 1)
+    forms = {"tolerance": as_setting, "max_steps": lambda n: as_setting(n, int), "initial": as_parameters}
+    return options | {name: form(given[name]) for name, form in forms.items() if name in given}
 
 
 def _valid(limits: Limits, family: Family, goal: Goal | TelicState) -> Limits:
@@ -168,10 +181,11 @@ def _nearest(
     start = family.origin if initial is None else flatten(initial)[0].astype(family.origin.dtype)
     fixed = detach((family, state, start))
     outcome, shortfall = enter(*fixed, _valid(limits, *fixed[:2]))
-    multipliers = outcome.state.multipliers
+    point, multipliers = outcome.state[:2]
     active = (multipliers != 0) | (state.lower == state.upper)
     bounds = jnp.where(active, jnp.where(multipliers > 0, state.lower, state.upper), 0).astype(start.dtype)
-    found = differentiable(Program(family, None, bounds, active, jnp.asarray(False)), outcome, on_failure)
+    program = Program(family, None, bounds, active, jnp.asarray(False), point.metric)
+    found = differentiable(program, outcome, point.values[0], point.values[1:], on_failure)
     nearest = flatten(policy)[1](found.x)
     return NearestPolicy(*outcome[1:], nearest, found.value, found.moments, found.multipliers, shortfall)
 
@@ -190,9 +204,10 @@ def _best(
     delta = delta.astype(family.origin.dtype)
     fixed = detach((family, goal, delta))
     outcome = spend(*fixed, _valid(limits, *fixed[:2]))
-    active = (outcome.state.multipliers != 0) & (delta > 0)
-    program = Program(family, goal, jnp.where(active, delta, 0), active, delta == 0)
-    found = differentiable(program, outcome, on_failure)
+    point, active = outcome.state.point, (outcome.state.multipliers != 0) & (delta > 0)
+    program = Program(family, goal, jnp.where(active, delta, 0), active, delta == 0, point.metric)
+    moments = fixed[0].moments(point.x) if isinstance(goal, TelicState) else point.carry
+    found = differentiable(program, outcome, point.values[1], moments, on_failure)
     value = found.value if isinstance(goal, TelicState) else -found.value
     return BestPolicy(*outcome[1:], flatten(policy)[1](found.x), value, found.complexity, found.moments)
 

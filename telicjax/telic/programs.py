@@ -1,6 +1,5 @@
 """The two searches over a policy family, without derivatives: spend a budget, and enter a state."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +8,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import Valid, require_shape
+from telicjax.core.implicit import detach
+from telicjax.core.linear import matmul
 from telicjax.core.loop import Outcome
 from telicjax.core.status import Status
 from telicjax.telic.family import Family
 from telicjax.telic.goals import Goal
-from telicjax.telic.projection import project
+from telicjax.telic.projection import Projection, project
 from telicjax.telic.sqp import minimize_within
-from telicjax.telic.sqp_model import Bounds, Point, Search, precision
+from telicjax.telic.sqp_model import Bounds, Point, Search, Shape, precision
 from telicjax.telic.state import TelicState
 
 
@@ -47,26 +48,34 @@ def spend(
     limits: Limits,
     inside: TelicState | None = None,
 ) -> Outcome[Search]:
-    """Minimize the score with a complexity of at most `delta` and, if given, staying `inside` a state."""
+    """Minimize the score with a complexity of at most `delta` and, if given, staying `inside` a state.
+
+    The point's `carry` is its moments for a `Goal`, and its projection's multipliers for a state.
+    """
     dtype, slack = family.origin.dtype, budget_slack(delta)
-    parts = [lambda x: family.complexity(x)[None]]
     rows = jnp.stack([-jnp.inf, delta - 2 * slack, slack, delta])[:, None].astype(dtype)
     if inside is not None:
-        parts, rows = [*parts, family.moments], jnp.concatenate([rows, _rows(inside, dtype)], axis=1)
+        rows = jnp.concatenate([rows, _rows(inside, dtype)], axis=1)
 
-    def evaluate(x: Array, warm: Array) -> Point:
+    def evaluate(x: Array, carry: Array, with_metric: Array) -> Point:
         if isinstance(goal, TelicState):
-            return _distance_point(family, goal, x, warm, parts)
-        return _point(x, warm, [lambda x: family.score(x, goal)[None], *parts])
+            value, gradient, status, carry = _distance(family, goal, x, carry)
+        else:
+            carry, pull = jax.vjp(family.moments, x)
+            weights, status = -goal.weights.astype(dtype), jnp.int32(Status.CONVERGED)
+            value, (gradient,) = matmul(carry, weights), pull(weights)
+        cost, slope, metric = family.measure(x, with_metric)
+        values, jacobian = jnp.stack([value, cost]), jnp.stack([gradient, slope])
+        if inside is not None:
+            values, jacobian = map(jnp.concatenate, zip((values, jacobian), _moments(family, x), strict=True))
+        return Point(x, values, jacobian, metric, status, carry)
 
     outcome = minimize_within(
         evaluate,
-        family.metric,
         family.origin,
         Bounds(*rows),
+        Shape(jnp.sqrt(2 * delta), nonnegative=isinstance(goal, TelicState)),
         carry=jnp.zeros(n_features_of(goal), dtype),
-        reach=jnp.sqrt(2 * delta),
-        nonnegative=isinstance(goal, TelicState),
         **limits._replace(max_steps=jnp.where(delta > 0, limits.max_steps, 1)).options(dtype),
     )
     # With no budget the start is the answer, and the one step only evaluates it.
@@ -86,24 +95,24 @@ def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tu
     # Going back toward the origin, a step must not land where the moments have lost their gradient.
     rows = rows.at[3].set(0.3 * Bounds(*rows).violation(family.moments(family.origin)))
     unbounded = _rows(TelicState(np.full(rows.shape[1], -np.inf)), dtype)
-    parts = [lambda x: family.complexity(x)[None], family.moments]
 
     def phase(carry: tuple[Array, Array], entering: Array) -> tuple[tuple[Array, Array], Outcome[Search]]:
-        def evaluate(x: Array, warm: Array) -> Point:
-            return jax.lax.cond(
+        def evaluate(x: Array, warm: Array, with_metric: Array) -> Point:
+            cost, slope, metric = family.measure(x, with_metric)
+            free = (jnp.zeros_like(warm), jnp.zeros((len(warm), len(x)), dtype))
+            (value, gradient, status, warm), (moments, normals) = jax.lax.cond(
                 entering,
-                lambda: _distance_point(family, state, x, warm, [lambda _: 0 * rows[2]]),
-                lambda: _point(x, warm, parts),
+                lambda: (_distance(family, state, x, warm), free),
+                lambda: ((cost, slope, jnp.int32(Status.CONVERGED), warm), _moments(family, x)),
             )
+            return Point(x, jnp.append(value, moments), jnp.vstack([gradient, normals]), metric, status, warm)
 
         outcome = minimize_within(
             evaluate,
-            family.metric,
             carry[0],
             Bounds(*jnp.where(entering, unbounded, rows)),
+            Shape(jnp.where(entering, jnp.inf, 0).astype(dtype), nonnegative=True),
             carry=rows[2],
-            reach=jnp.where(entering, jnp.inf, 0),
-            nonnegative=True,
             **limits._replace(valid=carry[1]).options(dtype),
         )
         short = outcome.state.point.values[0] > jnp.maximum(precision(dtype), 100 * outcome.residual)
@@ -134,23 +143,21 @@ def _rows(state: TelicState, dtype: Any) -> Array:
     return jnp.stack([state.lower, state.upper, zeros, zeros + jnp.inf]).astype(dtype)
 
 
-def _point(x: Array, carry: Array, parts: list[Callable[[Array], Array]]) -> Point:
-    # Part by part, since one Jacobian of them all would run every part's reverse pass once for each row.
-    jacobians, values = zip(
-        *(jax.jacrev(lambda x, f=f: (f(x),) * 2, has_aux=True)(x) for f in parts), strict=True
-    )
-    return Point(x, jnp.concatenate(values), jnp.concatenate(jacobians), jnp.int32(Status.CONVERGED), carry)
+def _moments(family: Family, x: Array) -> tuple[Array, Array]:
+    jacobian, moments = jax.jacrev(lambda x: (family.moments(x),) * 2, has_aux=True)(x)
+    return moments, jacobian
 
 
-def _distance_point(family: Family, state: TelicState, x: Array, warm: Array, parts: list[Callable]) -> Point:
-    inner = project(family.experiences_at(x), state, initial=warm)
+def _distance(family: Family, state: TelicState, x: Array, warm: Array) -> tuple[Array, Array, Array, Array]:
+    """The telic distance, its gradient, and the projection's status and multipliers."""
 
-    def dual(x: Array) -> Array:
+    def dual(x: Array) -> tuple[Array, Projection]:
         # With the multipliers held, its gradient is the distance's, and nothing else is traced for it.
-        model, _, scale, _ = family.experiences_at(x).standardized()
-        return -model.log_partition(inner.multipliers * scale).astype(x.dtype)[None]
+        experiences = family.experiences_at(x)
+        inner = project(detach(experiences), state, initial=warm)
+        model, _, scale, _ = experiences.standardized()
+        return -model.log_partition(inner.multipliers * scale).astype(x.dtype), inner
 
-    _, values, jacobian, _, _ = _point(x, warm, [dual, *parts])
-    gradient = jnp.where(jnp.any(inner.multipliers != 0), jacobian[0], 0)
-    values, jacobian = values.at[0].set(inner.distance.astype(x.dtype)), jacobian.at[0].set(gradient)
-    return Point(x, values, jacobian, inner.status, inner.multipliers.astype(x.dtype))
+    gradient, inner = jax.grad(dual, has_aux=True)(x)
+    gradient = jnp.where(jnp.any(inner.multipliers != 0), gradient, 0)
+    return inner.distance.astype(x.dtype), gradient, inner.status, inner.multipliers.astype(x.dtype)

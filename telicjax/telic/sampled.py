@@ -19,6 +19,7 @@ from telicjax.telic.automaton import Automaton, is_goals
 from telicjax.telic.conditioned import AutomatonPolicy
 from telicjax.telic.experiences import AbstractExperiences, Reliability, Standard
 from telicjax.telic.finite import FiniteExperiences
+from telicjax.telic.parameters import as_setting
 from telicjax.telic.rollouts import Rollouts, World, require_sampling, simulate
 from telicjax.telic.scores import environment_score, log_probability, policy_score, replay
 from telicjax.worlds.environment import Environment
@@ -74,11 +75,8 @@ class SampledExperiences(AbstractExperiences):
             self.policy, proposal, env, features, horizon, n_samples, key
         )
         self.env = env if isinstance(env, Environment) else None
-        self.tilt, self.min_effective, self.groups = (
-            None,
-            as_float(min_effective),
-            1 if proposal is None else 2,
-        )
+        self.tilt, self.min_effective = None, as_float(as_setting(min_effective))
+        self.groups = 1 if proposal is None else 2
         self.valid()
 
     @property

@@ -9,157 +9,149 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import Outcome, choose, converge, when
-from telicjax.core.quasi_newton import MEMORY
-from telicjax.core.status import RUNNING, Status, verdict
-from telicjax.telic.sqp_model import Bounds, Point, Search, plan
+from telicjax.core.loop import Outcome, choose, converge
+from telicjax.core.status import Status, verdict
+from telicjax.telic.saturation import escape_move, judge_escape
+from telicjax.telic.sqp_model import RADIUS, Bounds, Point, Search, Shape, blank_search, plan
 
 _PATIENCE = 40
-_WATCHED = 4
-_RADIUS = 2.0
 
 
 def minimize_within(
-    evaluate: Callable[[Array, Any], Point],
-    metric_at: Callable[[Array], Array],
+    evaluate: Callable[[Array, Any, Bool[Array, ""]], Point],
     start: Float[Array, " N"],
     bounds: Bounds,
+    shape: Shape,
     *,
-    carry: Any = None,
-    reach: ArrayLike = 0.0,
-    nonnegative: bool = False,
+    carry: Any,
     tolerance: ArrayLike,
     max_steps: ArrayLike,
     valid: ArrayLike,
 ) -> Outcome[Search]:
-    """A local minimum of the first value within the bounds on the others. Each step is one evaluation.
+    """A local minimum of the first value within the bounds on the others.
 
-    `reach` is the first step's length in the metric, or 0 if the metric is the objective's own curvature.
-    The residual is the gain that the model still expects, and `tolerance` is relative to the gain so far or,
-    for a `nonnegative` objective, to its value.
+    Each step is one `evaluate(x, carry, with_metric)`. The residual is the gain that the model still expects,
+    and `tolerance` is relative to the gain so far or, for a nonnegative objective, to its value.
     """
-    eps, reach = float(jnp.finfo(start.dtype).eps), jnp.asarray(reach, start.dtype)
+    eps = float(jnp.finfo(start.dtype).eps)
 
-    def merit(values: Array, penalties: Array) -> Array:
-        return values[0] + jnp.sum(penalties * bounds.violation(values[1:]))
-
-    def remember(search: Search, new: Point, first: Array) -> Search:
-        length, move = jnp.max(jnp.abs(search.move)), search.move
-        drift = search.drift + length
-        stale = (drift > 0.25 * jnp.minimum(1, _extent(new.x))) & (drift > 0) | first
-        change = jnp.where(first, 0, new.jacobian - search.point.jacobian)
-        return search._replace(
-            point=new,
-            drift=jnp.where(stale, jnp.inf, drift),
-            moves=jnp.concatenate([search.moves[1:], move[None]]),
-            changes=jnp.concatenate([search.changes[1:], change[None]]),
-            recent=jnp.where(first, new.values[None], jnp.concatenate([search.recent[1:], new.values[None]])),
-            initial=jnp.where(first, new.values[0], search.initial),
-        )
-
-    def step(search: Search) -> tuple[Search, Array, Array]:
-        old, move, penalties = search.point, search.move, search.penalties
-        new = evaluate(old.x + move, old.carry)
-        first = search.idle < 0
+    def step(old: Search) -> tuple[Search, Array, Array]:
+        first, x = old.idle < 0, old.point.x + old.move
+        drift = old.drift + jnp.max(jnp.abs(old.move))
+        extent = jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0))
+        stale = first | old.escaping | (drift > 0.25 * jnp.minimum(1, extent))
+        new = evaluate(x, old.point.carry, stale)
         usable = jnp.isfinite(new.values).all() & jnp.isfinite(new.jacobian).all()
         usable &= new.status == Status.CONVERGED
-        before, after = merit(old.values, penalties), merit(new.values, penalties)
-        slope = jnp.minimum(merit(old.values + matmul(old.jacobian, move), penalties) - before, 0)
-        noise = 16 * eps * (jnp.abs(before) + jnp.sum(penalties * jnp.abs(old.values[1:])))
-        noise += 16 * eps * (penalties.sum() * (reach > 0) + nonnegative)
-        # Judging against the last few points lets full steps follow a curved bound.
-        allowed = jnp.max(jax.vmap(merit, (0, None))(search.recent, penalties)) + 1e-2 * slope + noise
-        room = jnp.maximum(search.leeway, bounds.violation(old.values[1:]))
-        excess = jnp.max(safe_divide(bounds.violation(new.values[1:]), room))
-        # A leap to 0 may have gone far past its edge, to where saturated parameters have no gradient left.
-        leapt = nonnegative & (reach > 0) & (new.values[0] == 0) & (old.values[0] > 1e-3 * search.initial)
-        accept = first | (usable & (after <= allowed) & (excess <= 1) & ~leapt)
+        new = new._replace(metric=jnp.where(stale & usable, new.metric, old.point.metric))
 
-        ahead = remember(search, new, first)
-        metric = when(
-            accept & usable & jnp.isinf(ahead.drift), lambda m: metric_at(new.x + 0 * m), ahead.metric
+        noise = _noise(old, shape)
+        safe, lower, gained, shrink = _judge(old, new, bounds, shape, noise)
+        harmless, futile, woke = judge_escape(old, new, noise)
+        lower, gained = choose(old.escaping, (harmless & ~futile, woke), (lower, gained))
+        accept = first | (usable & safe & lower)
+        ahead = _remember(old._replace(drift=jnp.where(stale, 0, drift)), new, shape)
+        ahead = choose(first, _begin(old, new, bounds, shape), ahead)
+        radius = jnp.maximum(old.radius / 4, jnp.minimum(old.radius, jnp.max(jnp.abs(old.move))))
+        search = choose(
+            accept, plan(ahead, bounds, shape), old._replace(move=shrink * old.move, radius=radius)
         )
-        # Only a divergence bends more where the metric has grown.
-        growth = safe_divide(jnp.sum(move**2 * metric), jnp.sum(move**2 * ahead.metric))
-        stiffness = ahead.stiffness / jnp.where(reach > 0, jnp.maximum(growth, 1), 1)
-        drift = jnp.where(jnp.isinf(ahead.drift), 0, ahead.drift)
-        # Long steps are trusted only where the metric holds still, as it does not for a saturating softmax.
-        rise = jnp.where(first, 0, jnp.log(metric) - jnp.log(ahead.metric))
-        stride = 2 * jnp.max(jnp.abs(move))
-        radius = jnp.maximum(search.radius, stride)
-        radius = jnp.where(
-            jnp.max(jnp.abs(rise)) > 1, jnp.minimum(radius, jnp.maximum(_RADIUS, stride / 4)), radius
-        )
-        ahead = ahead._replace(metric=metric, drift=drift, stiffness=stiffness, radius=radius)
-        norm, spread = jnp.split(jax.vmap(_norm)(new.jacobian / jnp.sqrt(metric)[None]), [1])
-        loosest = jnp.max(safe_divide(jnp.nan_to_num(bounds.leeway, posinf=0), spread))
-        ahead = ahead._replace(
-            leeway=jnp.where(first, jnp.maximum(bounds.leeway, loosest * spread), ahead.leeway)
-        )
-        norm = norm[0]
-        guess = jnp.maximum(norm / reach, safe_divide(norm, 2 * new.values[0]) * norm * nonnegative)
-        held = jnp.where(jnp.isfinite(bounds.leeway), norm / reach, 0)
-        ahead = choose(first & (reach > 0), ahead._replace(stiffness=guess, penalties=held), ahead)
-        shrink = jnp.nan_to_num(-slope / (2 * (after - before - slope)), nan=0.2)
-        shrink = jnp.clip(jnp.where(excess > 1, jax.lax.rsqrt(1 + excess), shrink), 0.1, 0.5)
-        radius = jnp.maximum(search.radius / 4, jnp.minimum(search.radius, jnp.max(jnp.abs(move))))
-        search = choose(accept, plan(ahead, bounds), search._replace(move=shrink * move, radius=radius))
 
         value, gap = search.point.values[0], search.gap
-        progress = accept & (
-            (gap < 0.7 * search.record) | (after < jnp.minimum(before, allowed + slope) - noise)
-        )
+        progress = accept & ((gap < 0.7 * search.record) | gained)
         idle = jnp.where(progress, 0, search.idle + 1)
-        search = search._replace(idle=idle, record=jnp.where(progress, gap, search.record))
-        size = jnp.abs(value) if nonnegative else jnp.abs(value - search.initial) + eps**0.5 * jnp.abs(value)
-        target = tolerance * size + 16 * eps**2 * nonnegative
+        size = jnp.abs(value)
+        size = size if shape.nonnegative else jnp.abs(value - search.initial) + eps**0.5 * size
+        target = tolerance * size + 16 * eps**2 * shape.nonnegative
         # Where rounding stops the gap from falling, it is enough that it is below the value's own rounding.
         target = jnp.maximum(target, jnp.where(idle >= _PATIENCE // 5, noise, 0))
-        # A parameter on its way back from saturation promises little now, and much later.
-        settled = (
-            (jnp.max(jnp.abs(search.move)) < 0.25) | (~first & (rise.max() < 0.2)) | (idle >= _PATIENCE - 8)
+        flat = search.feasible & (gap <= target) & (accept | old.escaping)
+        failed = old.escaping & ~accept
+        escape = escape_move(search, shape, noise + tolerance**0.5 * size / 8, failed * old.move)
+        escaping = flat & jnp.any(escape != 0) & ~(failed & futile) & (idle < _PATIENCE - 8)
+        search = search._replace(
+            idle=idle,
+            record=jnp.where(progress, gap, search.record),
+            move=jnp.where(escaping, escape, search.move),
+            escaping=escaping,
         )
-        status = verdict(search.feasible & settled & (gap <= target), stalled=idle >= _PATIENCE)
+        status = verdict(flat & ~escaping, stalled=idle >= _PATIENCE)
         failure = jnp.where(new.status == Status.CONVERGED, Status.INVALID_INPUT, new.status)
-        return (
-            search,
-            gap,
-            jnp.where(first & ~usable, failure, jnp.where(accept | (status > 0), status, RUNNING)),
-        )
+        return search, gap, jnp.where(first & ~usable, failure, status)
 
-    zeros, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
-    values = jnp.zeros(1 + len(bounds.lower), start.dtype)
-    jacobian = jnp.zeros((len(values), len(start)), start.dtype)
-    search = Search(
-        point=Point(start, values, jacobian, jnp.int32(Status.CONVERGED), carry),
-        multipliers=values[1:],
-        penalties=values[1:],
-        move=zeros,
-        radius=_RADIUS * one,
-        metric=zeros + 1,
-        drift=0 * one,
-        stiffness=one,
-        moves=jnp.zeros((MEMORY, *start.shape), start.dtype),
-        changes=jnp.zeros((MEMORY, *jacobian.shape), start.dtype),
-        leeway=bounds.leeway,
-        recent=jnp.zeros((_WATCHED, len(values)), start.dtype),
-        initial=0 * one,
-        gap=jnp.inf * one,
-        feasible=jnp.asarray(False),
-        record=jnp.inf * one,
-        idle=jnp.int32(-1),
+    return converge(step, blank_search(start, bounds, carry), max_steps=max_steps, valid=valid)
+
+
+def _merit(values: Array, bounds: Bounds, penalties: Array) -> Array:
+    return values[0] + jnp.sum(penalties * bounds.violation(values[1:]))
+
+
+def _noise(search: Search, shape: Shape) -> Array:
+    """The rounding error of the merit."""
+    sizes = jnp.abs(search.point.values)
+    total = sizes[0] + jnp.sum(search.penalties * (sizes[1:] + (shape.reach > 0))) + shape.nonnegative
+    return 16 * jnp.finfo(sizes.dtype).eps * total
+
+
+def _judge(search: Search, new: Point, bounds: Bounds, shape: Shape, noise: Array) -> tuple[Array, ...]:
+    """Whether the move is safe, is low enough and made headway, and the share of it to try if it fails."""
+    old, penalties = search.point, search.penalties
+    expected = old.values + matmul(old.jacobian, search.move)
+    points = jnp.concatenate([jnp.stack([old.values, new.values, expected]), search.recent])
+    merits = jax.vmap(_merit, (0, None, None))(points, bounds, penalties)
+    before, after, slope = merits[0], merits[1], jnp.minimum(merits[2] - merits[0], 0)
+    # Judging against the last few points lets full steps follow a curved bound.
+    allowed = merits[3:].max() + 1e-2 * slope + noise
+    room = jnp.maximum(search.leeway, bounds.violation(old.values[1:]))
+    excess = jnp.max(safe_divide(bounds.violation(new.values[1:]), room))
+    # A leap to 0 may have gone far past its edge, to where saturated parameters have no gradient left.
+    far = old.values[0] > jnp.maximum(1e-3 * search.initial, noise)
+    leapt = shape.nonnegative & (shape.reach > 0) & (new.values[0] == 0) & far
+    lower, gained = after <= allowed, after < jnp.minimum(before, allowed + slope) - noise
+    # Where that does not suffice, the Lagrangian judges, which is blind to a bound's curvature.
+    fall = -matmul(search.weights, new.values - old.values)
+    rescued = (search.idle >= _PATIENCE // 8) & (fall > jnp.maximum(noise, search.gap / 4))
+    shrink = jnp.nan_to_num(-slope / (2 * (after - before - slope)), nan=0.2)
+    shrink = jnp.clip(jnp.where(excess > 1, jax.lax.rsqrt(1 + excess), shrink), 0.1, 0.5)
+    return (excess <= 1) & ~leapt, lower | rescued, gained | rescued, shrink
+
+
+def _begin(search: Search, new: Point, bounds: Bounds, shape: Shape) -> Search:
+    """The search at its first point, with a model whose step is as long as `shape.reach`."""
+    rows = new.jacobian / jnp.sqrt(new.metric)[None]
+    peaks = jnp.max(jnp.abs(rows), 1)
+    norms = peaks * jnp.linalg.norm(safe_divide(rows, peaks[:, None]), axis=1)
+    norm, spread, guessing = norms[0], norms[1:], shape.reach > 0
+    loosest = jnp.max(safe_divide(jnp.nan_to_num(bounds.leeway, posinf=0), spread))
+    guess = jnp.maximum(norm / shape.reach, safe_divide(norm, 2 * new.values[0]) * norm * shape.nonnegative)
+    return search._replace(
+        point=new,
+        recent=jnp.broadcast_to(new.values, search.recent.shape),
+        initial=new.values[0],
+        leeway=jnp.maximum(bounds.leeway, loosest * spread),
+        stiffness=jnp.where(guessing, guess, 1),
+        penalties=jnp.where(guessing & jnp.isfinite(bounds.leeway), norm / shape.reach, 0),
     )
-    return converge(step, search, max_steps=max_steps, valid=valid)
 
 
-def _extent(x: Array) -> Array:
-    return jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0))
-
-
-def _norm(x: Array) -> Array:
-    peak = jnp.max(jnp.abs(x))
-    return peak * jnp.linalg.norm(safe_divide(x, peak))
+def _remember(search: Search, new: Point, shape: Shape) -> Search:
+    """The search once it has made its move."""
+    old, move = search.point, search.move
+    # Only a divergence bends more where the metric has grown.
+    growth = safe_divide(jnp.sum(move**2 * new.metric), jnp.sum(move**2 * old.metric))
+    # Long steps are trusted only where the metric holds still, as it does not for a saturating softmax.
+    shifted = jnp.any((new.metric > jnp.e * old.metric) | (old.metric > jnp.e * new.metric))
+    stride = 2 * jnp.max(jnp.abs(move))
+    radius = jnp.maximum(search.radius, stride)
+    return search._replace(
+        point=new,
+        moves=jnp.concatenate([search.moves[1:], move[None]]),
+        changes=jnp.concatenate([search.changes[1:], (new.jacobian - old.jacobian)[None]]),
+        recent=jnp.concatenate([search.recent[1:], new.values[None]]),
+        stiffness=search.stiffness / jnp.where(shape.reach > 0, jnp.maximum(growth, 1), 1),
+        radius=jnp.where(shifted, jnp.minimum(radius, jnp.maximum(RADIUS, stride / 4)), radius),
+    )

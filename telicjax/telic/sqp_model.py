@@ -4,12 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import safe_divide
 from telicjax.core.quasi_newton import MEMORY, RecentSteps
+from telicjax.core.status import Status
 from telicjax.telic.dual import model_step
+
+RADIUS = 2.0
+_WATCHED = 4
 
 
 class Point(NamedTuple):
@@ -21,6 +25,7 @@ class Point(NamedTuple):
     x: Float[Array, " N"]
     values: Float[Array, " 1+K"]
     jacobian: Float[Array, "1+K N"]
+    metric: Float[Array, " N"]
     status: Int[Array, ""]
     carry: Any
 
@@ -43,6 +48,22 @@ class Bounds(NamedTuple):
         return jnp.abs(values - jnp.clip(values, self.lower, self.upper))
 
 
+class Shape(NamedTuple):
+    """What is known of the values beforehand.
+
+    Attributes:
+        reach: the first step's length in the metric, or 0 if the metric is the objective's own curvature.
+        nonnegative: whether the objective is.
+    """
+
+    reach: Float[Array, ""]
+    nonnegative: bool
+
+    def price(self, multipliers: Array) -> Array:
+        """The Lagrangian's weight on the divergence, which with a reach is the first bounded value."""
+        return jnp.where(self.reach > 0, jnp.abs(multipliers[0]), 1)
+
+
 class Search(NamedTuple):
     """The best point with its multipliers, which are positive on a lower bound, and the solver's memory."""
 
@@ -51,7 +72,6 @@ class Search(NamedTuple):
     penalties: Array
     move: Array
     radius: Array
-    metric: Array
     drift: Array  # how far the parameters have moved since the metric was measured
     stiffness: Array  # the Lagrangian's curvature as a multiple of the metric
     moves: Array
@@ -62,7 +82,39 @@ class Search(NamedTuple):
     gap: Array
     feasible: Array
     record: Array
-    idle: Array
+    idle: Array  # steps since the last that made headway, or -1 before the first
+    escaping: Bool[Array, ""]  # whether the move is `escape_move`, and not the model's
+
+    @property
+    def weights(self) -> Float[Array, " 1+K"]:
+        """Each value's weight in the Lagrangian."""
+        return jnp.append(1, -self.multipliers)
+
+
+def blank_search(start: Array, bounds: Bounds, carry: Any) -> Search:
+    """A search whose first step evaluates the start."""
+    zeros, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
+    values = jnp.zeros(1 + len(bounds.lower), start.dtype)
+    jacobian = jnp.zeros((len(values), len(start)), start.dtype)
+    return Search(
+        point=Point(start, values, jacobian, zeros + 1, jnp.int32(Status.CONVERGED), carry),
+        multipliers=values[1:],
+        penalties=values[1:],
+        move=zeros,
+        radius=RADIUS * one,
+        drift=0 * one,
+        stiffness=one,
+        moves=jnp.zeros((MEMORY, *start.shape), start.dtype),
+        changes=jnp.zeros((MEMORY, *jacobian.shape), start.dtype),
+        leeway=bounds.leeway,
+        recent=jnp.zeros((_WATCHED, len(values)), start.dtype),
+        initial=0 * one,
+        gap=jnp.inf * one,
+        feasible=jnp.asarray(False),
+        record=jnp.inf * one,
+        idle=jnp.int32(-1),
+        escaping=jnp.asarray(False),
+    )
 
 
 def precision(dtype: Any) -> float:
@@ -79,19 +131,21 @@ def _within(move: Array, plain: Array, radius: Array, metric: Array) -> Array:
     return clipped[jnp.argmax(harmless)]
 
 
-def plan(search: Search, bounds: Bounds) -> Search:
+def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     """Solve the quadratic model for the next move and the multipliers."""
-    _, values, jacobian, _, _ = search.point
-    info, metric = jnp.finfo(values.dtype), search.metric
+    _, values, jacobian, metric, _, _ = search.point
+    info = jnp.finfo(values.dtype)
     # Each row in its own units, since the square of a rare event's gradient would underflow.
     units = jnp.max(jnp.abs(jacobian), axis=1)
     units = units.at[0].max(info.eps * search.stiffness * metric.max())
     units = jnp.where(units > info.tiny / info.eps, units, 1)
     rows, multipliers = jacobian / units[:, None], search.multipliers * units[1:] / units[0]
-    weights = jnp.append(1, -search.multipliers) / units[0]
     gradient = rows[0] - matmul(multipliers, rows[1:])
 
-    moves, changes = search.moves, jnp.sum(search.changes * weights[None, :, None], axis=1)
+    moves, changes = (
+        search.moves,
+        jnp.sum(search.changes * (search.weights / units[0])[None, :, None], axis=1),
+    )
     overlaps, lengths = jnp.sum(moves * changes, 1), jnp.sum(moves**2 * metric[None], 1)
     bends = jnp.sum(changes**2 / metric[None], 1)
     sound = (overlaps > 0.01 * jnp.sqrt(lengths * bends)) & (lengths > 16 * info.eps**2)
@@ -104,6 +158,7 @@ def plan(search: Search, bounds: Bounds) -> Search:
         sound[-1], safe_divide(bends[-1], overlaps[-1]), stiffness / jnp.where(concave[-1], 2, 1)
     )
     stiffness = jnp.where(stiffness > 0, jnp.clip(measured, stiffness / 30, stiffness * 30), measured)
+    stiffness = jnp.maximum(stiffness, 0.1 * shape.price(search.multipliers) / units[0])
     # The second term keeps any one parameter from using up the whole trust radius.
     root = jnp.sqrt(stiffness * metric + jnp.abs(gradient) / search.radius + info.tiny / info.eps**2)
     scales = jnp.where(sound, jax.lax.rsqrt(jnp.where(sound, overlaps, 1)), 0)[:, None]
@@ -112,10 +167,16 @@ def plan(search: Search, bounds: Bounds) -> Search:
 
     coupling = matmul(rows[1:], solved[1:].T)
     coupling += jnp.diag(16 * info.eps * jnp.diagonal(coupling) + info.tiny / info.eps**2)
-    lower, upper = ((bound - values[1:]) / units[1:] for bound in bounds[:2])
+    lower, upper = (bound - values[1:] for bound in bounds[:2])
+    # Asked to mend a rounding error, or more than the radius allows, the multipliers would grow without end.
+    mendable = bounds.violation(values[1:]) > 2 * info.eps * jnp.abs(values[1:])
+    most = jnp.where(mendable, 0.8 * search.radius * jnp.abs(rows[1:]).sum(1), 0)
+    lower, upper = jnp.minimum(lower / units[1:], most), jnp.maximum(upper / units[1:], -most)
     increase = model_step(coupling, multipliers, -matmul(rows[1:], solved[0]), lower, upper)
     move = matmul(increase, solved[1:]) - solved[0]
-    gap = jnp.abs(jnp.sum(move * (gradient - matmul(increase, rows[1:])))) * units[0] / 2
+    gap = jnp.abs(jnp.sum(move * (gradient - matmul(increase, rows[1:]))))
+    # Giving up a vast multiplier leaves nothing of the objective's own gradient but rounding error.
+    gap = (gap + jnp.sum((4 * info.eps * increase) ** 2 * jnp.diagonal(coupling))) * units[0] / 2
     released = jnp.abs(multipliers + increase) <= 4 * info.eps * jnp.abs(multipliers)
     multipliers = jnp.where(released, 0, (multipliers + increase) * units[0] / units[1:])
 

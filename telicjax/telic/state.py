@@ -3,7 +3,9 @@
 import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.core.checks import Valid, as_float, require, require_shape
@@ -24,7 +26,9 @@ class TelicState(eqx.Module):
     def __init__(
         self, lower: Float[ArrayLike, "*K"] = -math.inf, upper: Float[ArrayLike, "*K"] = math.inf
     ) -> None:
-        lower, upper = as_float(lower), as_float(upper)
+        # Checking and broadcasting on the host is several times quicker, and is much of a small eager call.
+        xp = jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((lower, upper))) else np
+        lower, upper = (as_float(b) if xp is jnp else _on_host(b) for b in (lower, upper))
         require_shape("lower", lower, (), ("K",))
         require_shape("upper", upper, (), lower.shape or ("K",))
         _require_bounds(lower, upper)
@@ -32,7 +36,7 @@ class TelicState(eqx.Module):
         if shape == (0,):
             raise ValueError("lower and upper must bound at least one feature")
         self.lower, self.upper = (
-            b if b.shape == shape else jnp.broadcast_to(b, shape) for b in (lower, upper)
+            as_float(b if b.shape == shape else xp.broadcast_to(b, shape)) for b in (lower, upper)
         )
 
     def contains(self, moments: Float[Array, " K"], tolerance: ArrayLike = 0.0) -> Bool[Array, ""]:
@@ -44,7 +48,12 @@ class TelicState(eqx.Module):
         return _require_bounds(self.lower, self.upper)
 
 
-def _require_bounds(lower: Array, upper: Array) -> Valid:
+def _on_host(bound: ArrayLike) -> np.ndarray:
+    array = np.asarray(bound)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype if array.dtype.kind == "f" else float))
+
+
+def _require_bounds(lower: ArrayLike, upper: ArrayLike) -> Valid:
     return (
         require(lambda _, bound: bound < math.inf, lower, message="lower holds NaN or +inf")
         & require(lambda _, bound: bound > -math.inf, upper, message="upper holds NaN or -inf")

@@ -14,8 +14,9 @@ from telicjax.core.checks import as_float, is_traced, require_count, require_wit
 from telicjax.core.implicit import OnFailure
 from telicjax.core.logspace import logsumexp, safe_log
 from telicjax.core.status import AbstractResult
-from telicjax.telic.family import Family, as_policy, as_setting, flatten
+from telicjax.telic.family import Family
 from telicjax.telic.goal_design import learn_goal
+from telicjax.telic.parameters import as_parameters, as_setting, flatten
 from telicjax.telic.policy_search import nearest_policy, require_experiences
 from telicjax.telic.state import TelicState
 
@@ -71,7 +72,7 @@ def place_waypoints(
     valid = require_within("n_waypoints", n_waypoints, 0, require_count("max_waypoints", max_waypoints))
     if not is_traced(n_waypoints):
         require_count("n_waypoints", n_waypoints, 0)
-    policy = as_policy(policy)
+    policy = as_parameters(policy)
     require_experiences(experiences_of, policy)
     count = jnp.where(valid, as_setting(n_waypoints), jnp.nan)
     options = (require_count("steps", steps), max_waypoints, per_step, as_setting(tolerance), on_failure)

@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit, rel_entr
 
 import telicjax as tx
+from telicjax.telic import explorer
 
 CENTRES = [0.2568664, 0.46482323, 0.68645574, 0.87722297]
 TARGET = [tx.TelicState(0.9, 1.0)]
@@ -95,6 +96,19 @@ def test_bins_are_made_controllable_in_both_directions_without_recompiling():
     assert result.controllable and sum(result.inserted) > 15 and len(TRACES) == before
     assert np.all(np.diff([state.lower[0] for state in result.states]) > 0)
     recheck(result, 0.005, tolerance=1e-8)
+
+
+def test_lanes_run_side_by_side_as_on_an_accelerator_find_the_same_chains(monkeypatch):
+    states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.2, 0.24), tx.TelicState(0.9, 1), tx.TelicState(2, 3)]
+    asked = []
+    monkeypatch.setattr(explorer, "_batch_size", lambda: asked.append(None) or 8)
+    result = tx.make_controllable(lambda x: coin(x), logit(0.1), states, delta=0.1, epsilon=0.02)
+    assert asked and result.reasons[-1] == tx.Reason.INFEASIBLE and all(result.reachable[:-1])
+    monkeypatch.undo()
+    in_turn = tx.make_controllable(coin, logit(0.1), states, delta=0.1, epsilon=0.02)
+    assert result.inserted == in_turn.inserted
+    np.testing.assert_allclose(*(np.concatenate(r.chains[:-1]) for r in (result, in_turn)), atol=1e-6)
+    recheck(result, 0.1)
 
 
 def pulls(left):
