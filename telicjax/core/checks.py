@@ -16,6 +16,7 @@ SUM_TOLERANCE = 1e-3
 """Probabilities may miss a sum of 1 by this much; they are renormalized before use."""
 
 _to_device = jax.jit(jnp.asarray, inline=True)
+_LARGE = 2**15
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -25,12 +26,23 @@ def is_traced(tree: PyTree) -> bool:
 
 def as_float(value: Any) -> Float[Array, "..."]:
     """An array in the value's own floating type, or in JAX's default one for integers and booleans."""
+    # Both routes are several times quicker than jnp.asarray, which would be most of an eager call. The
+    # copies keep later changes to the caller's array out of ours.
     if isinstance(value, np.ndarray | float) and np.result_type(value).kind == "f":
-        # Several times quicker than jnp.asarray, which is most of a small eager call. The copy keeps later
-        # changes to the caller's array out of ours.
+        if isinstance(value, np.ndarray) and value.size > _LARGE:
+            return jax.device_put(_aligned_copy(value))
         return _to_device(np.array(value) if isinstance(value, np.ndarray) else value)
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def _aligned_copy(value: np.ndarray) -> np.ndarray:
+    """A copy in the precision that JAX will use, placed so that a CPU device takes it without another."""
+    dtype, alignment = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("=")), 64
+    raw = np.empty(value.size * dtype.itemsize + alignment, np.uint8)
+    copy = np.ndarray(value.shape, dtype, raw, -raw.ctypes.data % alignment)
+    copy[...] = value
+    return copy
 
 
 def require(holds: Callable[..., Any], *values: Any, message: str) -> Valid:
@@ -49,7 +61,12 @@ def require(holds: Callable[..., Any], *values: Any, message: str) -> Valid:
 
 def require_finite(name: str, value: ArrayLike) -> Valid:
     """`require` that there is no NaN and no infinity."""
-    return require(lambda xp, x: xp.isfinite(x), value, message=f"{name} holds NaN or an infinite value")
+
+    def finite(xp: Any, x: Any) -> Any:
+        # XLA sums twice as fast as it reduces flags, and only a finite number less itself is 0.
+        return np.isfinite(x) if xp is np else jnp.sum(x - x) == 0
+
+    return require(finite, value, message=f"{name} holds NaN or an infinite value")
 
 
 def require_within(name: str, value: ArrayLike, low: float, high: float) -> Valid:

@@ -53,12 +53,15 @@ def maximize_dual(
     tolerance: ArrayLike,
     max_steps: ArrayLike,
     valid: ArrayLike,
+    estimated: bool = False,
 ) -> Outcome[DualSolution]:
     """Solve for features of order 1. The residual is the duality gap that the Newton model estimates.
 
-    A moment within `bound_rounding` of its bound meets it.
+    A moment within `bound_rounding` of its bound meets it. `estimated` says that the covariance is inexact.
     """
     eps = jnp.finfo(initial.dtype).eps
+    # Estimates may take the mean before shifting it, and so round it as coarsely as they do a bound.
+    bound_rounding = bound_rounding * (5 if estimated else 1)
 
     def noise_at(multipliers: Array, point: Cumulants) -> Array:
         return 4 * eps * (1 + jnp.abs(point.log_partition) + jnp.sum(jnp.abs(multipliers * point.mean)))
@@ -114,7 +117,9 @@ def maximize_dual(
         floored = (gain <= noise) & (gain >= search.gain / 2)
         # The last step is taken on the model alone, and leaves a gap of third order in its size.
         size = jnp.maximum(jnp.abs(move).sum(), jnp.sqrt(jnp.abs(gain)))
-        gap = jnp.abs(gain) * jnp.minimum(16 * size, 1)
+        # An inexact covariance adds its own error, which shows in how little the last step closed the gap.
+        error = 2 * jnp.sqrt(jnp.abs(gain / search.gain)) + 0.02 if estimated else 0
+        gap = jnp.abs(gain) * jnp.fmin(16 * size + error, 1)
         infeasible = dual - noise > max_distance
         converged = ~infeasible & unhindered & close & ((gap <= tolerance * jnp.maximum(dual, 0)) | floored)
         stalled = ~jnp.isfinite(dual) | (search.ridge > 1) | (search.radius < eps)

@@ -1,6 +1,7 @@
 """What the projection needs from a distribution over experiences."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -91,6 +92,10 @@ class AbstractExperiences(eqx.Module):
 
     def sketch(self) -> "AbstractExperiences | None":
         """A much cheaper approximation, if there is one, whose projection is a good place to start."""
+        return None
+
+    def estimator(self) -> Callable[[Float[Array, " K"]], Cumulants] | None:
+        """A cheaper `cumulants`, if there is one, whose covariance alone may be a few percent off."""
         return None
 
     def reliability(self, multipliers: Float[Array, " K"], status: Int[Array, ""]) -> Reliability:

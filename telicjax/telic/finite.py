@@ -1,23 +1,24 @@
 """Experiences that are listed one by one."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape
 from telicjax.core.information import relative_entropy
-from telicjax.core.linear import einsum, matmul, symmetric
-from telicjax.core.logspace import log_normalize, logsumexp
-from telicjax.core.loop import when
+from telicjax.core.linear import matmul
+from telicjax.core.logspace import log_normalize, logsumexp, safe_log
 from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units
+from telicjax.telic.listed import draw, estimated_cumulants, exact_cumulants
 
 # Log-probabilities from a long sum in float32 miss a total of 1 by more than probabilities do.
 _SUM_TOLERANCE = 1e-2
-_PRODUCT_TABLE_SIZE = 2**21
+_LONG_LIST = 2**15
 _SKETCH_SIZE = 4096
+_DRAWS_PER_FEATURE = 1024
 
 
 class FiniteExperiences(AbstractExperiences):
@@ -67,21 +68,14 @@ class FiniteExperiences(AbstractExperiences):
         offset, scale = self._units()
         log_probs = jax.lax.stop_gradient(self.log_probs)
         surprise = 2 * _SUM_TOLERANCE - jnp.min(jnp.where(log_probs > -jnp.inf, log_probs, 0))
-        features = (self.features - offset[None]) * (1 / scale)[None]
-        return Standard(self._with(self.log_probs, features, _log_total(log_probs)), offset, scale, surprise)
+        given = self._with(self.log_probs, self.features, _log_total(log_probs))
+        model = _in_units if len(log_probs) < _LONG_LIST else _LongList
+        return Standard(model(given, offset, scale), offset, scale, surprise)
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
-        value, mean, covariance = _cumulants(self.log_probs, self.features, multipliers)
+        value, mean, covariance = exact_cumulants(self.log_probs, self.features, multipliers)
         total = _log_total(self.log_probs) if self._log_total is None else self._log_total
         return Cumulants(value - total, mean, covariance)
-
-    def sketch(self) -> "FiniteExperiences | None":
-        stride = min(len(self.log_probs) // _SKETCH_SIZE, 32)
-        return (
-            None
-            if stride < 8
-            else self._with(log_normalize(self.log_probs[::stride]), self.features[::stride])
-        )
 
     def valid(self) -> Valid:
         return require_finite("features", self.features) & require(
@@ -102,49 +96,50 @@ class FiniteExperiences(AbstractExperiences):
         )
 
 
+class _LongList(AbstractExperiences):
+    """A long list in the solver's units. Its features stay as given, since a copy costs more than a step."""
+
+    given: FiniteExperiences
+    offset: Float[Array, " K"]
+    scale: Float[Array, " K"]
+
+    @property
+    def n_features(self) -> int:
+        return len(self.scale)
+
+    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
+        return _in_units(self.given, self.offset, self.scale).log_partition(multipliers)
+
+    def divergence(self, other: "_LongList") -> Float[Array, ""]:
+        return self.given.divergence(other.given)
+
+    def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
+        return _in_units(self.given, self.offset, self.scale).cumulants(multipliers)
+
+    def sketch(self) -> FiniteExperiences:
+        given = self.given
+        drawn, masses = draw(jnp.exp(given.log_probs), min(len(given.log_probs) // _SKETCH_SIZE, 32))
+        few = given._with(safe_log(masses), given.features[drawn], given._log_total)
+        return _in_units(few, self.offset, self.scale)
+
+    def estimator(self) -> Callable[[Float[Array, " K"]], Cumulants]:
+        given, scale, shift = self.given, self.scale, self.offset / self.scale
+        stride = min(max(len(given.log_probs) // (_DRAWS_PER_FEATURE * self.n_features), 4), 32)
+
+        def estimate(multipliers: Array) -> Cumulants:
+            raw = estimated_cumulants(given.log_probs, given.features, multipliers / scale, stride)
+            value = raw.log_partition - matmul(multipliers, shift) - given._log_total
+            # Features far from 0 lose digits unless they are shifted first, as `cumulants` does.
+            value = jnp.where(jnp.all(jnp.abs(shift) <= 4), value, jnp.nan)
+            return Cumulants(value, raw.mean / scale - shift, raw.covariance / jnp.outer(scale, scale))
+
+        return estimate
+
+
+def _in_units(experiences: FiniteExperiences, offset: Array, scale: Array) -> FiniteExperiences:
+    features = (experiences.features - offset[None]) * (1 / scale)[None]
+    return experiences._with(experiences.log_probs, features, experiences._log_total)
+
+
 def _log_total(log_probs: Array) -> Array:
     return jnp.log(jnp.exp(log_probs).sum())
-
-
-def _careful_cumulants(log_probs: Array, features: Array, multipliers: Array) -> Cumulants:
-    logits = log_probs + matmul(features, multipliers)
-    peak = jnp.max(logits)
-    weights = jnp.exp(logits - peak)
-    total = weights.sum()
-    mean = matmul(weights, features) / total
-    centred = (features - mean[None]) * jnp.sqrt(weights)[:, None]
-    return Cumulants(peak + jnp.log(total), mean, einsum("nk,nl->kl", centred, centred) / total)
-
-
-def _tabled_cumulants(log_probs: Array, features: Array, multipliers: Array) -> Cumulants:
-    """The same from one product with a shared table of `1`, `f` and `f fᵀ`, unless that loses digits."""
-    padded = jnp.pad(features, ((0, 0), (1, 0)), constant_values=1)
-    rows, columns = np.triu_indices(padded.shape[1])
-    # Written out, a short product fuses with the exponential, which then stays vectorized.
-    size, by_feature = len(multipliers), jax.lax.optimization_barrier(features.T)
-    terms = (
-        [by_feature[k] * multipliers[k] for k in range(size)]
-        if size <= 8
-        else [matmul(features, multipliers)]
-    )
-    weights = jnp.exp(sum(terms, log_probs))
-    sums = symmetric(matmul(weights, padded[:, rows] * padded[:, columns]), padded.shape[1])
-    total, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
-    quick = Cumulants(jnp.log(total), mean, sums[1:, 1:] / total - jnp.outer(mean, mean))
-    limits = jnp.finfo(mean.dtype)
-    in_range = jnp.abs(quick.log_partition) < np.log(limits.max) / 3
-    exact = in_range & jnp.all(jnp.diagonal(quick.covariance) >= 1e3 * limits.eps * mean**2)
-    return when(~exact, lambda _: _careful_cumulants(log_probs, features, multipliers), quick)
-
-
-_cumulants = custom_vmap(_careful_cumulants)
-
-
-@_cumulants.def_vmap
-def _(_size: int, mapped: list[bool], *arrays: Array) -> tuple[Cumulants, Cumulants]:
-    features = arrays[1]
-    shared = not mapped[1] and features.size * features.shape[-1] <= _PRODUCT_TABLE_SIZE
-    batched = jax.vmap(
-        _tabled_cumulants if shared else _careful_cumulants, [0 if used else None for used in mapped]
-    )
-    return batched(*arrays), jax.tree.map(lambda _: True, Cumulants(*arrays))

@@ -12,12 +12,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from telicjax.core.checks import as_float, is_traced, require_shape, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.linear import solve_dense
+from telicjax.core.loop import Outcome, when
 from telicjax.core.status import AbstractResult, Status, bare
-from telicjax.telic.dual import maximize_dual
+from telicjax.telic.dual import DualSolution, maximize_dual
 from telicjax.telic.experiences import AbstractExperiences, TiltedExperiences, precision_of
 from telicjax.telic.state import TelicState
 
 MAX_FEATURES = 4096
+_CHEAP_STEPS = 12
 
 
 class Projection(AbstractResult):
@@ -135,6 +137,33 @@ _SOLUTION = Rule(
 )
 
 
+def _in_stages(
+    maximize: functools.partial[Outcome[DualSolution]],
+    model: AbstractExperiences,
+    initial: Array | None,
+    tolerance: ArrayLike,
+    max_steps: ArrayLike,
+    valid: Any,
+) -> Outcome[DualSolution]:
+    """Solve a sketch, then with estimated covariances, then exactly, as far as offered and needed."""
+    start = jnp.zeros_like(maximize.keywords["lower"]) if initial is None else initial
+    if initial is None and (sketch := model.sketch()) is not None:
+        rough = maximize(sketch.cumulants, initial=start, tolerance=1e-2, max_steps=_CHEAP_STEPS, valid=valid)
+        start = jnp.where(rough.status == Status.CONVERGED, rough.state.multipliers, start)
+    maximize = functools.partial(maximize, tolerance=tolerance)
+    if (estimate := model.estimator()) is None:
+        return maximize(model.cumulants, initial=start, max_steps=max_steps, valid=valid)
+    limit = jnp.minimum(max_steps, _CHEAP_STEPS)
+    quick = maximize(estimate, initial=start, max_steps=limit, valid=valid, estimated=True)
+    unsolved = quick.status != Status.CONVERGED
+
+    def exactly(quick: Outcome[DualSolution]) -> Outcome[DualSolution]:
+        exact = maximize(model.cumulants, initial=start, max_steps=max_steps, valid=valid & unsolved)
+        return exact._replace(steps=exact.steps + quick.steps)
+
+    return when(unsolved, exactly, quick)
+
+
 def _solve(
     experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool
 ) -> Projection:
@@ -152,16 +181,11 @@ def _solve(
         upper=jax.lax.stop_gradient(upper),
         bound_rounding=zeros + eps * jnp.abs(offset) / scale,
         max_distance=max_distance,
-        valid=options.valid & experiences.valid() & state.valid(),
     )
-    initial = zeros if options.initial is None else options.initial.astype(dtype) * scale
-    if options.initial is None and (sketch := detach(model).sketch()) is not None:
-        rough = maximize(sketch.cumulants, initial=zeros, tolerance=1e-2, max_steps=12)
-        initial = jnp.where(rough.status == Status.CONVERGED, rough.state.multipliers, 0)
+    initial = None if options.initial is None else options.initial.astype(dtype) * scale
     tolerance = max(16 * eps, 1e-11) if options.tolerance is None else options.tolerance.astype(dtype)
-    outcome = maximize(
-        detach(model).cumulants, initial=initial, tolerance=tolerance, max_steps=options.max_steps
-    )
+    valid = options.valid & experiences.valid() & state.valid()
+    outcome = _in_stages(maximize, detach(model), initial, tolerance, options.max_steps, valid)
     multipliers, distance, moments = jax.lax.stop_gradient(outcome.state)
     status, error, samples = detach(experiences).reliability(multipliers / scale, outcome.status)
 
