@@ -8,11 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import Valid, as_float, require, require_count, require_finite, require_shape
+from telicjax.core.checks import (
+    Valid,
+    as_float,
+    is_traced,
+    require,
+    require_count,
+    require_finite,
+    require_shape,
+)
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize
+from telicjax.core.loop import when
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units, precision_of
+from telicjax.telic.moments import quick_cumulants
 from telicjax.telic.paths import Paths, Weights, log_path_sum, path_cumulants
 from telicjax.worlds.environment import Environment
 
@@ -33,9 +43,10 @@ class MarkovExperiences(AbstractExperiences):
 
     policy: TabularPolicy
     env: Environment
-    features: Float[Array, "S A #M K"]
+    features: Float[Array, "S K"] | Float[Array, "S A #M K"]
     tilt: Float[Array, " K"] | None
     horizon: int = eqx.field(static=True)
+    _same_outcomes: bool = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -52,6 +63,7 @@ class MarkovExperiences(AbstractExperiences):
         self.policy, self.env, self.tilt = policy, env, None
         self.features = _outcome_features(as_float(features), env, per_successor)
         self.horizon = require_count("horizon", horizon, least=0)
+        self._same_outcomes = self.features.ndim == 2 and _actions_share_outcomes(env)
         self.valid()
 
     @property
@@ -76,17 +88,15 @@ class MarkovExperiences(AbstractExperiences):
 
     def standardized(self) -> Standard:
         features = jax.lax.stop_gradient(self.features)
-        low, high = features.min((0, 1, 2)), features.max((0, 1, 2))
+        features = features.reshape(-1, self.n_features)
+        low, high = features.min(0), features.max(0)
         # An offset per step is an offset per episode only if every episode has the same length.
         ends = self.env.done.any()
         offset, scale = feature_units(
             *(jnp.where(ends, f(end, 0), end) for f, end in ((jnp.minimum, low), (jnp.maximum, high)))
         )
-        standard = eqx.tree_at(
-            lambda e: e.features,
-            self,
-            (self.features - offset.reshape(1, 1, 1, -1)) / scale.reshape(1, 1, 1, -1),
-        )
+        shifted = (self.features.reshape(features.shape) - offset[None]) / scale[None]
+        standard = eqx.tree_at(lambda e: e.features, self, shifted.reshape(self.features.shape))
         if self.tilt is not None:
             standard = eqx.tree_at(lambda e: e.tilt, standard, self.tilt * scale)
         paths = jax.lax.stop_gradient(standard._paths(None))
@@ -99,8 +109,10 @@ class MarkovExperiences(AbstractExperiences):
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
         if self.n_features > _ONE_PASS_FEATURES:
             return super().cumulants(multipliers)
-        features = jax.vmap(lambda feature: edges_first(feature, self.env), -1)(self.features)
-        value, mean, covariance = path_cumulants(self._paths(multipliers), features, self.horizon)
+        paths = self._paths(multipliers)
+        on_edges, on_arrival = self._features_on(paths)
+        quick, right = quick_cumulants(paths, on_edges, on_arrival, self.horizon)
+        value, mean, covariance = when(~right, lambda _: path_cumulants(paths, on_edges, self.horizon), quick)
         return Cumulants(value - self._log_normalizer(), mean, covariance)
 
     def valid(self) -> Valid:
@@ -112,12 +124,35 @@ class MarkovExperiences(AbstractExperiences):
         )
         return self.policy.valid() & acts & self.env.valid() & require_finite("features", self.features)
 
-    def _paths(self, multipliers: Array | None) -> Paths:
+    def _by_outcome(self, values: Array) -> Array:
+        return values[self.env.successors] if values.ndim == 1 else values
+
+    def _features_on(self, paths: Paths) -> tuple[Float[Array, "K J S"], Float[Array, "K S"] | None]:
+        """The features by edge, and by state arrived at if that is how they were given."""
+        features = self.features.astype(paths.edges.log.dtype)
+        on_edges = jax.vmap(lambda feature: edges_first(self._by_outcome(feature), self.env), -1)(features)
+        return on_edges[:, : len(paths.successors)], features.T if features.ndim == 2 else None
+
+    def _episodes(self, multipliers: Array | None) -> Paths:
+        """The graph with an edge for each action and outcome."""
         tilts = [tilt for tilt in (self.tilt, multipliers) if tilt is not None]
-        bonus = (
-            matmul(self.features, sum(tilts[1:], tilts[0])) if tilts else jnp.zeros((), precision_of(self))
+        if not tilts:
+            return policy_paths(self.policy, self.env, jnp.zeros((), precision_of(self)))
+        bonus = matmul(self.features, sum(tilts[1:], tilts[0]))
+        return policy_paths(self.policy, self.env, self._by_outcome(bonus))
+
+    def _paths(self, multipliers: Array | None) -> Paths:
+        """The same with one edge for each outcome, if the features cannot tell the actions apart."""
+        paths = self._episodes(multipliers)
+        if not self._same_outcomes:
+            return paths
+        states, actions, slots = self.env.probs.shape
+        edges = Weights(*(part.reshape(actions, slots, states) for part in paths.edges)).total()
+        # An environment swapped in later may not share outcomes, and must not give a plausible answer.
+        still = jnp.all(paths.successors.reshape(actions, slots, states) == paths.successors[None, :slots])
+        return Paths(
+            paths.successors[:slots], edges._replace(log=jnp.where(still, edges.log, jnp.nan)), paths.start
         )
-        return policy_paths(self.policy, self.env, bonus)
 
     def _log_normalizer(self) -> Any:
         return 0.0 if self.tilt is None else log_path_sum(self._paths(None), self.horizon)
@@ -138,6 +173,13 @@ def policy_paths(
     return Paths(edges_first(jnp.where(env.done, env.n_states, env.successors), env), edges, start)
 
 
+def _actions_share_outcomes(env: Environment) -> bool:
+    """Whether all actions in a state differ only in their odds, as they do in a slippery grid."""
+    if env.probs.shape[-1] == 1 or is_traced((env.successors, env.done)):
+        return False
+    return all(np.all(part == part[:, :1]) for part in map(np.asarray, (env.successors, env.done)))
+
+
 def _outcome_features(features: Array, env: Environment, per_successor: bool) -> Array:
     states, actions, slots = env.probs.shape
     if per_successor:
@@ -145,7 +187,7 @@ def _outcome_features(features: Array, env: Environment, per_successor: bool) ->
         return features
     require_shape("features", features, (states, "K"), (states, actions, "K"), (states, actions, states, "K"))
     if features.ndim == 2:
-        return features[env.successors]
+        return features
     if features.ndim == 3:
         return features[:, :, None]
     return jnp.take_along_axis(features, env.successors[..., None], axis=2)
@@ -154,7 +196,7 @@ def _outcome_features(features: Array, env: Environment, per_successor: bool) ->
 @eqx.filter_jit
 def _divergence(ours: MarkovExperiences, theirs: MarkovExperiences) -> Array:
     """The expected log-ratio of weights along a path, which is a directional derivative of the path sum."""
-    p, q = ours._paths(None), theirs._paths(None)
+    p, q = ours._episodes(None), theirs._episodes(None)
 
     def log_ratio(mine: Weights, other: Weights, differs: Any = False) -> tuple[Array, Array]:
         """The ratio where it is finite, and the weights with those where it is not removed."""

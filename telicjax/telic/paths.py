@@ -62,26 +62,24 @@ def path_cumulants(paths: Paths, features: Float[Array, "K J S"], horizon: int) 
         terms = [spread + gaps[k] * gaps[m] for spread, k, m in zip(spreads, rows, columns, strict=True)]
         return centres, [fold(jnp.add, shares * term) * inverse for term in terms]
 
-    def total(recursion: Scaled | Logarithmic) -> tuple[Cumulants, Array]:
-        def step(_: Array, state: tuple) -> tuple:
-            carry, means, spreads, shift = state
-            # Means are recentred on the likeliest first node, or they grow until float32 rounds steps away.
-            extra = whole(jnp.stack([mean[origin] for mean in means]))
-            carry, shares = recursion.step(carry)
-            means = [features[k] + (gather(means[k], paths.successors) - extra[k]) for k in range(size)]
-            spreads = [gather(spread, paths.successors) for spread in spreads]
-            shares, means = _stored((shares, means))
-            return carry, *pool(shares, means, spreads), shift + extra
+    recursion = Logarithmic(paths, last)
 
-        zeros = jnp.zeros_like(last)
-        first = (recursion.first, [zeros] * size, [zeros] * len(rows), jnp.zeros(size, last.dtype))
-        carry, means, spreads, shift = jax.lax.fori_loop(0, horizon, step, first)
-        value, shares, underflowed = recursion.finish(carry, horizon)
-        mean, spread = map(jnp.stack, pool(shares, means, spreads))
-        return Cumulants(value, mean + shift, symmetric(spread, size)), underflowed
+    def step(_: Array, state: tuple) -> tuple:
+        carry, means, spreads, shift = state
+        # Means are recentred on the likeliest first node, or they grow until float32 rounds steps away.
+        extra = whole(jnp.stack([mean[origin] for mean in means]))
+        carry, shares = recursion.step(carry)
+        means = [features[k] + (gather(means[k], paths.successors) - extra[k]) for k in range(size)]
+        spreads = [gather(spread, paths.successors) for spread in spreads]
+        shares, means = _stored((shares, means))
+        return carry, *pool(shares, means, spreads), shift + extra
 
-    cumulants, underflowed = total(Scaled(paths, last))
-    return when(underflowed, lambda _: total(Logarithmic(paths, last))[0], cumulants)
+    zeros = jnp.zeros_like(last)
+    first = (recursion.first, [zeros] * size, [zeros] * len(rows), jnp.zeros(size, last.dtype))
+    carry, means, spreads, shift = jax.lax.fori_loop(0, horizon, step, first)
+    value, shares, _ = recursion.finish(carry, horizon)
+    mean, spread = map(jnp.stack, pool(shares, means, spreads))
+    return Cumulants(value, mean + shift, symmetric(spread, size))
 
 
 def _with_sink(paths: Paths, ended: ArrayLike, unfinished: ArrayLike) -> tuple[Paths, Array]:

@@ -6,6 +6,7 @@ That recursion therefore reports whether it may have underflowed.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -37,6 +38,11 @@ class Weights(NamedTuple):
     def exact_log(self) -> Float[Array, "*shape"]:
         """The logarithm of the whole weight."""
         return jnp.where(self.factor == 0, -jnp.inf, self.log)
+
+    def total(self) -> Self:
+        """The sum over the first axis."""
+        peak = _finite(self.exact_log.max(0))
+        return self.of(self.relative_to(peak[None]).sum(0), peak)
 
     def relative_to(self, peak: Array) -> Float[Array, "*shape"]:
         """The weights divided by `exp(peak)`, for a peak near the greatest `exact_log`."""
@@ -80,10 +86,9 @@ class Scaled:
     """Each node holds its paths' weight, divided by a power of 2 that all nodes share."""
 
     def __init__(self, paths: Paths, last: Float[Array, " S"]) -> None:
-        self.successors = paths.successors
         # The edges are left as they are where possible, since every step repeats the rounding of a shift.
         self.edge_shift = jnp.maximum(whole(paths.edges.exact_log.max()) - 4, 0)
-        self.edges = paths.edges.relative_to(self.edge_shift)
+        self.edges = rows_of(paths.successors, paths.edges.relative_to(self.edge_shift))
         start_shift, last_shift = whole(paths.start.exact_log.max()), whole(last.max())
         self.start, self.shift = paths.start.relative_to(start_shift), start_shift + last_shift
         self.least_log_weight = jnp.minimum(
@@ -98,16 +103,15 @@ class Scaled:
         self.watched = last > -jnp.inf
         self.first = (jnp.exp(last - last_shift), jnp.zeros((), jnp.int32), jnp.ones_like(last))
 
-    def step(self, carry: tuple) -> tuple[tuple, Float[Array, "J S"]]:
-        """As in `Logarithmic`."""
+    def step(self, carry: tuple) -> tuple[tuple, None]:
+        """The carry one step earlier."""
         values, exponent, least = carry
-        shares = self.edges * gather(values, self.successors)
-        totals = fold(jnp.add, shares)
+        totals = total_of(lambda successors, weights: weights * gather(values, successors), self.edges)
         seen = jax.lax.stop_gradient(totals)
         peak = jnp.maximum(seen.max(), jnp.finfo(seen.dtype).tiny ** 0.5)
         mantissa, extra = jnp.frexp(peak)
         least = jnp.minimum(least, jnp.where((seen > 0) | (self.dense & self.watched), seen, 1))
-        return (totals * checkpoint_name(mantissa / peak, "scale"), exponent + extra, least), shares
+        return (totals * checkpoint_name(mantissa / peak, "scale"), exponent + extra, least), None
 
     def finish(self, carry: tuple, horizon: int) -> tuple[Array, Float[Array, " S"], Bool[Array, ""]]:
         """As in `Logarithmic`."""
@@ -139,6 +143,18 @@ def fold(combine: Any, rows: Array) -> Array:
     if len(rows) <= _UNROLLED_EDGES:
         return functools.reduce(combine, (rows[j] for j in range(len(rows))))
     return combine.reduce(rows)
+
+
+def rows_of(*stacks: Array) -> list[tuple[Array, ...]] | tuple[Array, ...]:
+    """The stacks as `total_of` takes them: row by row if they are short, so that each loop is a plain one."""
+    return stacks if len(stacks[0]) > _UNROLLED_EDGES else list(zip(*stacks, strict=True))
+
+
+def total_of(term: Callable[..., Any], rows: list[tuple[Array, ...]] | tuple[Array, ...]) -> Any:
+    """The sum of `term`, a tree of arrays, over `rows_of` some stacks."""
+    if isinstance(rows, tuple):
+        return jax.tree.map(lambda terms: terms.sum(0), term(*rows))
+    return jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *(term(*row) for row in rows))
 
 
 def whole(shift: Array) -> Array:

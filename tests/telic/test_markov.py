@@ -1,5 +1,7 @@
 import itertools
 
+import chex
+import equinox as eqx
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax.test_util import check_grads
 from scipy.special import rel_entr
 
 import telicjax as tx
+from telicjax.telic.moments import quick_cumulants
 
 STATES, ACTIONS, HORIZON = 3, 2, 3
 DONE = np.array([False, False, True])
@@ -173,3 +176,47 @@ def test_offset_repeated_and_constant_features_change_nothing(dtype, size):
     assert result.converged and result.distance == pytest.approx(
         0.94347815, 1e-6 if dtype is np.float64 else 1e-3
     )
+
+
+@pytest.mark.parametrize("horizon", [0, 1, 12, 29])
+def test_the_quick_recursion_matches_derivatives_of_the_path_sum(dtype, horizon):
+    rng = np.random.default_rng(horizon)
+    env = tx.GridWorld.from_text("S..\n.H.\n...", slip=0.3).environment
+    policy, by_state = tx.TabularPolicy(rng.normal(size=(9, 4))), rng.normal(1, 1, size=(9, 2))
+    multipliers = jnp.array([0.4, -0.7])
+
+    @jax.jit
+    def cumulants(experiences):
+        paths = experiences._paths(multipliers)
+        return quick_cumulants(paths, *experiences._features_on(paths), horizon)
+
+    spelled_out = tx.MarkovExperiences(policy, env, by_state[env.successors], horizon, per_successor=True)
+    exact = jax.jit(tx.AbstractExperiences.cumulants)(spelled_out, multipliers)
+    for experiences in spelled_out, tx.MarkovExperiences(policy, env, by_state, horizon):
+        quick, right = cumulants(experiences)
+        assert right
+        for ours, theirs in zip(quick, exact, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-10 if dtype is np.float64 else 2e-3)
+
+
+def test_merging_a_slippery_worlds_actions_changes_no_derivative():
+    rng = np.random.default_rng(0)
+    by_state = rng.normal(size=(6, 1))
+
+    def gradient(merged):
+        def distance(logits, slip):
+            env = tx.GridWorld.from_text("S..\n.H.", slip=slip).environment
+            features = by_state if merged else by_state[world.environment.successors]
+            env = eqx.tree_at(lambda e: e.probs, world.environment, env.probs)
+            experiences = tx.MarkovExperiences(
+                tx.TabularPolicy(logits), env, features, 6, per_successor=not merged
+            )
+            assert experiences._same_outcomes == merged
+            return tx.telic_distance(experiences, tx.TelicState(0.5, 0.5))
+
+        return jax.jit(jax.value_and_grad(distance, (0, 1)))
+
+    world, logits = tx.GridWorld.from_text("S..\n.H.", slip=0.1), rng.normal(size=(6, 4))
+    ours, plain = gradient(True), gradient(False)
+    for slip in 0.0, 0.2:
+        chex.assert_trees_all_close(ours(logits, slip), plain(logits, slip), atol=1e-9)
