@@ -7,13 +7,13 @@ from jaxtyping import Array, Float
 
 from telicjax.core.logspace import safe_divide
 from telicjax.relevance.objective import Objective, Slope
-from telicjax.relevance.process import centre, sum_over_goals_and_states
+from telicjax.relevance.process import sum_over_goals_and_states
 
 
 def preconditioner(
     objective: Objective, at: Slope, stiffness: Float[Array, ""]
 ) -> Callable[[Float[Array, "A S G"]], Float[Array, "A S G"]]:
-    """The map from a centred natural gradient to a step.
+    """The map from a centred natural gradient to a step, which is not centred.
 
     The model is the information's own curvature plus `stiffness × visits` in the Fisher metric, which stands
     for the value's. Taken pair by pair that is mirror descent. But information does not resist a change that
@@ -52,7 +52,7 @@ def preconditioner(
 
     def apply(natural: Array) -> Array:
         by_state, by_goal, overall = (gain * pull for gain, pull in zip(gains, pulls(natural), strict=True))
-        return centre(inverse[None] * natural + share[None] * (by_state + (by_goal + overall)), probs)
+        return inverse[None] * natural + share[None] * (by_state + (by_goal + overall))
 
     return apply
 

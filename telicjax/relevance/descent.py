@@ -67,12 +67,14 @@ def descend(
         stiffness = now.stiffness * jnp.where(trial.tries > 1, 2, jnp.clip(overshoot, 0.5, 2))
         stiffness = jnp.where(first, _CAUTION * usual, jnp.clip(stiffness, 1e-2 * usual, 1e4 * usual))
 
-        moved, change = centre(trial.length * now.direction, at.probs), natural - now.natural
-        curvature = jnp.sum(at.probs * moved * change)
+        # An inner product needs only one of its sides centred, and the length of the last move cancels.
+        change = centre(natural - now.natural, at.probs)
+        curvature = jnp.sum(at.probs * now.direction * change)
         inverse = jnp.where((curvature > 0) & trial.accepted, 1 / curvature, 0)
-        along = inverse * jnp.sum(at.probs * moved * natural)
-        step = preconditioner(objective, at, stiffness)(centre(natural - along * change, at.probs))
-        direction = (inverse * jnp.sum(at.probs * change * step) - along) * moved - step
+        along = inverse * trial.onward
+        step = preconditioner(objective, at, stiffness)(natural - along * change)
+        again = inverse * jnp.sum(at.probs * change * step) - along * trial.length
+        direction = centre(again * now.direction - step, at.probs)
         whole = -jnp.sum(at.probs * natural * direction)
         direction = jnp.clip(direction, -_LONGEST_MOVE, _LONGEST_MOVE)
         residual = jnp.abs(whole) / scale * jnp.maximum(1, stiffness / (_CAUTION * usual))
@@ -89,22 +91,28 @@ def descend(
         return _Search(point, natural, direction, decrease, stiffness, failures), residual, status
 
     nothing, zero = jnp.zeros_like(logits), jnp.zeros((), logits.dtype)
-    start = _Search(Point.unmeasured(logits), nothing, nothing, zero, zero, jnp.int32(0))
+    log_probs = jnp.where(process.allowed, jnp.maximum(log_softmax(logits, process.allowed), floor), -jnp.inf)
+    start = _Search(Point.unmeasured(log_probs), nothing, nothing, zero, zero, jnp.int32(0))
     outcome = converge(step, start, max_steps=max_steps, valid=valid)
     return Outcome(outcome.state.point, *outcome[1:])
 
 
 def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:
-    allowed, dtype = objective.process.allowed, now.direction.dtype
+    dtype = now.direction.dtype
     noise = 8 * jnp.finfo(dtype).eps * (1 + jnp.abs(now.point.lagrangian))
 
     def attempt(last: _Trial) -> _Trial:
         expected = last.length * now.decrease
         shrink = 0.5 * expected / (last.at.lagrangian - now.point.lagrangian + expected)
         length = jnp.where(last.tries == 0, 1, last.length * jnp.clip(jnp.nan_to_num(shrink), 0.1, 0.5))
-        log_probs = log_softmax(now.point.log_probs + length * now.direction, allowed)
-        log_probs = jnp.where(allowed, jnp.maximum(log_probs, floor), -jnp.inf)
-        at = slope(objective, log_probs)
+        # Moves are short, so the exponentials need no shift to stay in range.
+        logits = now.point.log_probs + length * now.direction
+        odds = jnp.exp(logits)
+        total = sum_actions(odds)
+        log_total, inverse = jnp.log(total), 1 / total
+        log_probs = jnp.where(logits == -jnp.inf, logits, jnp.maximum(logits - log_total[None], floor))
+        probs = jnp.where(logits == -jnp.inf, 0, jnp.maximum(odds * inverse[None], jnp.exp(floor)))
+        at = slope(objective, log_probs, probs)
         rise, onward = at.lagrangian - now.point.lagrangian, jnp.sum(at.probs * at.natural * now.direction)
         # Once rounding hides the change in value, the slope decides (Hager and Zhang's approximate test).
         accepted = (rise <= -1e-4 * length * now.decrease) | (

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.relevance.elimination_plan import Plan, Program
+from telicjax.relevance.elimination_plan import ONE, Plan, Program
 
 
 def factorize(
@@ -29,10 +29,8 @@ def take(rows: Array, index: ArrayLike) -> Array:
 
 def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
     batches, fields, width = program.code.shape
-    one = jnp.ones_like(inputs[0][:1])
-    given = jnp.concatenate([jnp.zeros_like(one), one, *inputs])
 
-    def store(rows: Array, results: Array, at: Array) -> Array:
+    def store(rows: Array, results: Array, at: ArrayLike) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(rows, results, at, 0, allow_negative_indices=False)
 
     def batch(carry: tuple, code: Array) -> tuple[tuple, None]:
@@ -46,6 +44,10 @@ def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
             total = jnp.where(code[1][:, None] == 1, 1 / total, total)
         return (rows, total, carry[2] + width), None
 
-    rows = jnp.pad(given, ((0, batches * width), (0, 0)))
-    start = (rows, given[-width:], jnp.int32(len(given) - width))
+    # Stores into zeros compile to plain copies, where a padded concatenation tests every index.
+    rows = jnp.zeros((2 + sum(map(len, inputs)) + batches * width, inputs[0].shape[1]), inputs[0].dtype)
+    filled = ONE
+    for part in (jnp.ones_like(rows[:1]), *inputs):
+        rows, filled = store(rows, part, filled), filled + len(part)
+    start = (rows, inputs[-1][-width:], jnp.int32(filled - width))
     return store(*jax.lax.scan(batch, start, jnp.asarray(program.code))[0])

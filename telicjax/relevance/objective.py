@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from telicjax.core.logspace import safe_divide, safe_log
 from telicjax.relevance.evaluation import Links, evaluate
-from telicjax.relevance.process import Process, centre, shortfall, sum_actions
+from telicjax.relevance.process import Process, mean_action, shortfall, sum_actions
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -128,21 +128,23 @@ def measure(
     return Measures(state, goal, utility, values)
 
 
-def slope(objective: Objective, log_probs: Float[Array, "A S G"]) -> Slope:
-    """The value and gradient, from one factorization."""
-    process, probs, beta = objective.process, jnp.exp(log_probs), objective.beta
+def slope(
+    objective: Objective, log_probs: Float[Array, "A S G"], probs: Float[Array, "A S G"] | None = None
+) -> Slope:
+    """The value and gradient, from one factorization. `probs` saves an exponential."""
+    process, beta = objective.process, objective.beta
+    probs = jnp.exp(log_probs) if probs is None else probs
     weights = process.weights
     marginals = marginals_of(weights, probs)
     surprise = jnp.where(process.allowed, _finite(log_probs) - marginals.log_prior(objective.alpha), 0)
-    natural, values, visits = weights[None] * surprise, jnp.zeros_like(weights), weights
+    information = mean_action(surprise, probs)
+    natural, values, visits = weights[None] * (surprise - information[None]), jnp.zeros_like(weights), weights
     if objective.links is not None:
         chain, values = evaluate(process, objective.links, probs)
         visits = chain.visits(weights)
         natural -= (beta * visits)[None] * (process.action_values(values) - values[None])
-    lagrangian = jnp.sum(weights * (sum_actions(probs * surprise) - beta * values))
-    return Slope(
-        lagrangian, probs, marginals, values, visits, jnp.where(process.allowed, centre(natural, probs), 0)
-    )
+    lagrangian = jnp.sum(weights * (information - beta * values))
+    return Slope(lagrangian, probs, marginals, values, visits, jnp.where(process.allowed, natural, 0))
 
 
 def _finite(logs: Array) -> Array:

@@ -100,10 +100,15 @@ def log_softmax(logits: Float[Array, "A ..."], allowed: Bool[Array, "A ..."]) ->
     return shifted - jnp.log(sum_actions(jnp.exp(shifted)))[None]
 
 
+def mean_action(x: Float[Array, "A ..."], probs: Float[Array, "A ..."]) -> Float[Array, "..."]:
+    """The mean of `x` under the policy."""
+    # The divisor is 1, but XLA stores a quotient where it would recompute a plain sum for every action.
+    return sum_actions(probs * x) / sum_actions(probs)
+
+
 def centre(x: Float[Array, "A ..."], probs: Float[Array, "A ..."]) -> Float[Array, "A ..."]:
     """`x` less its mean under the policy."""
-    # The divisor is 1, but XLA stores a quotient where it would recompute a plain sum for every action.
-    return x - (sum_actions(probs * x) / sum_actions(probs))[None]
+    return x - mean_action(x, probs)[None]
 
 
 def shortfall(process: Process, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:

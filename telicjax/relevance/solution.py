@@ -124,7 +124,8 @@ def _solve_hessian(hessian: Callable[[Array], Array], rhs: Array, logits: Array,
     common = at.probs > min(1e-5, float(jnp.finfo(rhs.dtype).eps) ** 0.5)
 
     def precondition(x: Array) -> Array:
-        return jnp.where(common, step(centre(safe_divide(x, jnp.where(common, at.probs, 0)), at.probs)), 0)
+        natural = centre(safe_divide(x, jnp.where(common, at.probs, 0)), at.probs)
+        return jnp.where(common, centre(step(natural), at.probs), 0)
 
     solved = solve_symmetric(hessian, jnp.where(common, rhs, 0), precondition=precondition)
     weights = objective.process.weights[None]
