@@ -133,7 +133,10 @@ def transitions():
             return np.sqrt(np.mean(np.square([result.new_error, result.old_error])))
 
         wanted = np.sqrt(np.mean(errors**2))
-        ours = measure(run, int(episodes * (error(run(episodes)) / wanted) ** 2))
+        needed = episodes // 4
+        while error(run(needed)) > wanted:
+            needed += needed // 10
+        ours = measure(run, needed)
         apart = np.sqrt(np.mean((means - np.array([ours.result.new, ours.result.old])) ** 2))
         accuracy = f"standard errors {error(ours.result):.4f} and {wanted:.4f}; estimates {apart:.4f} apart"
         yield Row(

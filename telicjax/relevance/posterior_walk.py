@@ -24,11 +24,11 @@ _PIECES = 5
 
 
 class Totals(NamedTuple):
-    """Sums over each group's decisions in each state."""
+    """Sums over each group's decisions in each state, by the action that led there; `A` stands for none."""
 
-    decisions: Float[Array, "GROUPS S"]
-    new: Float[Array, "GROUPS S"]
-    old: Float[Array, "GROUPS S"]
+    decisions: Float[Array, "GROUPS A+1 S"]
+    new: Float[Array, "GROUPS A+1 S"]
+    old: Float[Array, "GROUPS A+1 S"]
 
 
 class _Tables(NamedTuple):
@@ -44,6 +44,7 @@ class _Tables(NamedTuple):
 class _Walkers(NamedTuple):
     belief: Float[Array, "lanes G"]
     state: Int[Array, " lanes"]
+    last_action: Int[Array, " lanes"]
     episode: Int[Array, " lanes"]
     started: Int[Array, ""]
     totals: Totals
@@ -69,12 +70,13 @@ def walk(
     def first_state(episode: Array) -> Array:
         # Each group's starts are spread evenly over p(s), from an offset of its own.
         position = (episode // GROUPS + offsets[episode % GROUPS]) / per_group * starts[-1]
-        return jnp.minimum(jnp.searchsorted(starts, position, side="right"), states - 1)
+        return jnp.minimum(jnp.searchsorted(starts, position, "right", method="scan_unrolled"), states - 1)
 
     def turn(now: _Walkers) -> _Walkers:
         state, live = now.state, now.episode < episodes
         going, predicted, new, old = _decide(tables, now.belief, state)
-        weight, cell = jnp.where(live, going, 0), now.episode % GROUPS * states + state
+        weight = jnp.where(live, going, 0)
+        cell = (now.episode % GROUPS * (actions + 1) + now.last_action) * states + state
         totals = Totals(
             *(total.at[cell].add(weight * x) for total, x in zip(now.totals, (1, new, old), strict=True))
         )
@@ -94,17 +96,18 @@ def walk(
             now.started + ended.sum(dtype=jnp.int32),
             now.decisions + live.sum(dtype=jnp.int32),
         )
-        return _Walkers(belief, state, episode, started, totals, decisions, now.turn + 1)
+        action = jnp.where(ended, actions, action)
+        return _Walkers(belief, state, action, episode, started, totals, decisions, now.turn + 1)
 
     def unfinished(now: _Walkers) -> Array:
         return jnp.any(now.episode < episodes)
 
     zero, episode = jnp.int32(0), jnp.arange(lanes, dtype=jnp.int32)
-    state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * states), dtype))
-    start = _Walkers(tables.prior[state], state, episode, zero + lanes, totals, zero, zero)
+    state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * (actions + 1) * states), dtype))
+    start = _Walkers(tables.prior[state], state, jnp.full_like(state, actions), episode, zero + lanes, totals, zero, zero)
     last = jax.lax.while_loop(lambda now: unfinished(now) & (now.turn < _MAX_TURNS), turn, start)
     return (
-        Totals(*(total.reshape(GROUPS, states) for total in last.totals)),
+        Totals(*(total.reshape(GROUPS, actions + 1, states) for total in last.totals)),
         last.decisions,
         ~unfinished(last),
     )
