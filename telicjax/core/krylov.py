@@ -27,12 +27,32 @@ def solve_matrix_free(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: Any
 
 
 def solve_symmetric(
-    apply: Operator, rhs: Array, *, precondition: Operator = _identity, max_steps: int = 2000
+    apply: Operator,
+    rhs: Array,
+    *,
+    precondition: Operator = _identity,
+    curvature: Array | None = None,
+    max_steps: int = 2000,
 ) -> Array:
-    """Conjugate gradients, differentiable, for a Hessian at a minimum. Flat directions are left alone."""
+    """Conjugate gradients, differentiable, for a Hessian at a minimum. Flat directions are left alone.
+
+    Where a minimum is not unique, rounding pushes along directions that nothing resists. A solve that fails
+    is tried again with a trace of `curvature`, the usual size of the diagonal, added to it.
+    """
     tolerance = float(jnp.finfo(rhs.dtype).eps) ** 0.5
 
     def solve(apply: Operator, rhs: Array) -> Array:
+        if curvature is None:
+            return attempt(apply, rhs)
+
+        def again(last: tuple[Array, Array]) -> tuple[Array, Array]:
+            ridge = 8 * tolerance * last[1] * curvature
+            return attempt(lambda x: apply(x) + ridge * x, rhs), last[1] + 1
+
+        first = (jnp.full_like(rhs, jnp.nan), jnp.zeros((), rhs.dtype))
+        return jax.lax.while_loop(lambda last: jnp.isnan(last[0]).any() & (last[1] < 2), again, first)[0]
+
+    def attempt(apply: Operator, rhs: Array) -> Array:
         scale = jnp.max(jnp.abs(rhs))
         rhs = safe_divide(rhs, scale)
         direction = precondition(rhs)

@@ -104,7 +104,9 @@ def walk(
 
     zero, episode = jnp.int32(0), jnp.arange(lanes, dtype=jnp.int32)
     state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * (actions + 1) * states), dtype))
-    start = _Walkers(tables.prior[state], state, jnp.full_like(state, actions), episode, zero + lanes, totals, zero, zero)
+    start = _Walkers(
+        tables.prior[state], state, jnp.full_like(state, actions), episode, zero + lanes, totals, zero, zero
+    )
     last = jax.lax.while_loop(lambda now: unfinished(now) & (now.turn < _MAX_TURNS), turn, start)
     return (
         Totals(*(total.reshape(GROUPS, actions + 1, states) for total in last.totals)),

@@ -16,7 +16,7 @@ from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.curvature import preconditioner, usual_stiffness
 from telicjax.relevance.evaluation import evaluate
 from telicjax.relevance.objective import Measures, Objective, Point, measure, slope
-from telicjax.relevance.process import centre, log_softmax
+from telicjax.relevance.process import centre, log_softmax, sum_actions
 from telicjax.relevance.request import Request
 from telicjax.relevance.self_consistent import update
 
@@ -123,12 +123,19 @@ def _solve_hessian(hessian: Callable[[Array], Array], rhs: Array, logits: Array,
     # move nothing else, so they are left out of the solve and then follow from their own equations.
     common = at.probs > min(1e-5, float(jnp.finfo(rhs.dtype).eps) ** 0.5)
 
-    def precondition(x: Array) -> Array:
-        natural = centre(safe_divide(x, jnp.where(common, at.probs, 0)), at.probs)
-        return jnp.where(common, centre(step(natural), at.probs), 0)
+    probs = jnp.where(common, at.probs, 0)
+    # A lone common action has nothing to trade with, and would leave the solve only rounding to work on.
+    solved_for = common & (sum_actions(common.astype(int)) > 1)[None]
 
-    solved = solve_symmetric(hessian, jnp.where(common, rhs, 0), precondition=precondition)
-    weights = objective.process.weights[None]
+    def centred(x: Array) -> Array:
+        return jnp.where(solved_for, centre(x, probs), 0)
+
+    def precondition(x: Array) -> Array:
+        return centred(step(centred(safe_divide(x, probs))))
+
+    # No change of the logits gives what all of a pair's actions share, so it is taken out on both sides.
+    weights, wanted = objective.process.weights[None], probs * centred(safe_divide(rhs, probs))
+    solved = centred(solve_symmetric(hessian, wanted, precondition=precondition, curvature=weights * probs))
     own = jnp.where(common | (weights == 0), 0, at.probs * (weights + jnp.abs(at.natural)))
     return solved + safe_divide(rhs - hessian(solved), own)
 

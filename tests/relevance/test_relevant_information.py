@@ -184,3 +184,34 @@ def test_the_papers_iteration_has_its_own_derivative():
 
     slope = jax.jit(lambda beta: jax.jvp(utility, (beta,), (1.0,)))
     np.testing.assert_allclose(slope(1.0)[1], (slope(1.001)[0] - slope(0.999)[0]) / 0.002, 1e-4)
+
+
+def test_derivatives_hold_where_actions_are_rare_and_the_minimum_is_flat():
+    tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(1, 2, 3).environment, [0, 7, 18])
+
+    def outputs(beta, alpha):
+        result = tx.relevant_information(tasks, beta=beta, alpha=alpha)
+        values = jnp.stack([result.goal_information, result.policy.probs[0, 5, 0]])
+        return values, values
+
+    forward, reverse = (jax.jit(jacobian(outputs, has_aux=True)) for jacobian in (jax.jacfwd, jax.jacrev))
+    for beta, alpha in (2.0, 0.1), (10.0, 0.1), (10.0, 0.0), (30.0, 0.5), (300.0, 0.0):
+        difference = (forward(beta + 0.01, alpha)[1] - forward(beta - 0.01, alpha)[1]) / 0.02
+        for slopes in forward, reverse:
+            np.testing.assert_allclose(slopes(beta, alpha)[0], difference, 1e-2, 1e-12)
+
+
+def test_second_derivatives_agree_with_differences_of_the_first():
+    tasks = family(*random_arrays(1))
+
+    def slopes(beta):
+        def outputs(beta):
+            result = tx.relevant_information(tasks, beta=beta, alpha=0.4, restarts=1)
+            return jnp.stack([result.lagrangian, result.utility])
+
+        return jax.jvp(outputs, (beta,), (1.0,))[1]
+
+    both = jax.jit(lambda beta: jax.jvp(slopes, (beta,), (1.0,)))
+    first, second = both(1.5)
+    np.testing.assert_allclose(second, (both(1.501)[0] - both(1.499)[0]) / 0.002, 1e-4)
+    assert second[0] == pytest.approx(-float(first[1]), 1e-6)
