@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.hard import find_partition
+from telicjax.bottleneck.narrowing import relax_in_use, room_for_seeds
 from telicjax.bottleneck.reseeding import reseed, tidy
-from telicjax.bottleneck.soft import SEARCH_TOLERANCE, relax
+from telicjax.bottleneck.soft import SEARCH_TOLERANCE
 from telicjax.bottleneck.source import Source
 from telicjax.core.loop import Outcome, converge, when
 from telicjax.core.status import RUNNING, Status, verdict
@@ -78,11 +79,11 @@ def anneal(
 
         def perturb(start: Array) -> Array:
             start = jnp.where(fresh >= 0, jax.nn.one_hot(partitions[fresh], width, dtype=dtype), start)
-            return reseed(source.mass, start, beta, jax.random.fold_in(job_key, job))
+            return reseed(source.mass, start, beta, jax.random.fold_in(job_key, job), room_for_seeds(start))
 
         start = when(searching, perturb, curve.encoders[origin])
         goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
-        found = relax(source, beta, start, tolerance=goal, max_steps=jnp.where(wanted, max_steps, 0))
+        found = relax_in_use(source, beta, start, tolerance=goal, max_steps=jnp.where(wanted, max_steps, 0))
         complexity, relevance = source.complexity(found.state), source.relevance(found.state)
         gain = curve.complexity[point] - complexity - beta * (curve.relevance[point] - relevance)
 

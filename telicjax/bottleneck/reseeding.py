@@ -2,24 +2,25 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from telicjax.core.linear import matmul
+from telicjax.core.linear import matmul, transposed
 from telicjax.core.logspace import normalize, safe_divide
 
 _SEED_SHARE = 0.1
 
 
 def reseed(
-    weights: Float[Array, " X"], encoder: Array, beta: Array, key: PRNGKeyArray
+    weights: Float[Array, " X"], encoder: Array, beta: Array, key: PRNGKeyArray, most: ArrayLike = jnp.inf
 ) -> Float[Array, "X T"]:
-    """The encoder, blurred, with each unused cluster given a share of an item that has none to itself.
+    """The encoder, blurred, with up to `most` unused clusters given a share of an item without its own.
 
     The iteration can neither revive a cluster nor leave a zero. Seeds grow only where they lower the
     Lagrangian, which also finds the clusters that appear by a jump and not by a split.
     """
     joint = weights[:, None] * encoder
     unused = joint.sum(0) == 0
+    unused &= jnp.cumsum(unused) <= most
     shared = jnp.sum(joint * (1 - normalize(joint, 0)), axis=1)
     ranking = jnp.argsort(-jnp.log(shared) - jax.random.gumbel(key, shared.shape, shared.dtype))
     chosen = ranking[(jnp.cumsum(unused) - 1) % len(ranking)]
@@ -41,9 +42,14 @@ def tidy(
     mass = joint.sum(0)
     faint = jnp.where(joint > 0, encoder, 0).max(0) < jnp.minimum(closeness, 0.5 / len(mass))
     amplitudes = jnp.sqrt(normalize(joint, 0))
-    alike = matmul(amplitudes.T, amplitudes) > 1 - closeness
     clusters = jnp.arange(len(mass))
-    heir = jnp.argmax(jnp.where(alike | (clusters[:, None] == clusters[None]), mass[None], -1), axis=1)
+    alike = (matmul(transposed(amplitudes), amplitudes) > 1 - closeness) | (
+        clusters[:, None] == clusters[None]
+    )
+    # The heaviest of each cluster's copies. XLA finds a least rank many times faster than an argmax.
+    heaviest = jnp.argsort(-mass)
+    ranks = jnp.argsort(heaviest).astype(jnp.float32)
+    heir = heaviest[jnp.where(alike, ranks[None], len(mass)).min(1).astype(jnp.int32)]
     heir = heir[heir]
     inherited = jnp.where((heir[:, None] == clusters[None]) & ~faint[:, None], mass[:, None], 0).sum(0)
     # Copies have the same p(x|t), so merging them rescales one. An item left with none joins them all.

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from telicjax.core.information import conditional_information
-from telicjax.core.linear import matmul
+from telicjax.core.linear import matmul, transposed
 from telicjax.core.logspace import normalize, safe_divide, safe_log
 
 
@@ -36,7 +36,7 @@ class Source(eqx.Module):
 
     def pool(self, encoder: Float[Array, "X T"]) -> Float[Array, "T Z Y"]:
         """`p(t, z, y)`."""
-        pooled = matmul(encoder.T, self.joint.reshape(len(encoder), -1))
+        pooled = matmul(transposed(encoder), self.joint.reshape(len(encoder), -1))
         return pooled.reshape(-1, *self.joint.shape[1:])
 
     def complexity(self, encoder: Float[Array, "X T"]) -> Float[Array, ""]:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
-from telicjax.core.linear import einsum, matmul, symmetric
+from telicjax.core.linear import einsum, matmul, symmetric, transposed
 from telicjax.core.loop import when
 from telicjax.telic.experiences import Cumulants
 
@@ -30,7 +30,7 @@ def _tabled(log_weights: Array, features: Array, multipliers: Array) -> Cumulant
     padded = jnp.pad(features, ((0, 0), (1, 0)), constant_values=1)
     rows, columns = np.triu_indices(padded.shape[1])
     # Written out, a short product fuses with the exponential, which then stays vectorized.
-    size, by_feature = len(multipliers), jax.lax.optimization_barrier(features.T)
+    size, by_feature = len(multipliers), transposed(features)
     terms = (
         [by_feature[k] * multipliers[k] for k in range(size)]
         if size <= 8

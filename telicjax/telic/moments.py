@@ -17,7 +17,7 @@ from telicjax.telic.recursions import Paths, gather, rows_of, total_of, whole
 
 
 class _Moments(NamedTuple):
-    """Sums of `1`, `x_k` and `x_k x_l` over weighted paths. Lists compile to far tighter loops than stacks."""
+    """Sums of `1`, `x_k` and `x_k x_l` over weighted paths. Lists compile to tighter loops than stacks."""
 
     mass: Array
     first: list[Array]

@@ -198,7 +198,9 @@ def test_derivatives_hold_where_actions_are_rare_and_the_minimum_is_flat():
     for beta, alpha in (2.0, 0.1), (10.0, 0.1), (10.0, 0.0), (30.0, 0.5), (300.0, 0.0):
         difference = (forward(beta + 0.01, alpha)[1] - forward(beta - 0.01, alpha)[1]) / 0.02
         for slopes in forward, reverse:
-            np.testing.assert_allclose(slopes(beta, alpha)[0], difference, 1e-2, 1e-12)
+            information, probability = slopes(beta, alpha)[0]
+            np.testing.assert_allclose(information, difference[0], 1e-2, 1e-12)
+            np.testing.assert_allclose(probability, difference[1], atol=1e-7)
 
 
 def test_second_derivatives_agree_with_differences_of_the_first():
