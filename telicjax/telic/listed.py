@@ -29,14 +29,7 @@ def _tabled(log_weights: Array, features: Array, multipliers: Array) -> Cumulant
     """The same from one product with a shared table of `1`, `f` and `f fᵀ`, unless that loses digits."""
     padded = jnp.pad(features, ((0, 0), (1, 0)), constant_values=1)
     rows, columns = np.triu_indices(padded.shape[1])
-    # Written out, a short product fuses with the exponential, which then stays vectorized.
-    size, by_feature = len(multipliers), transposed(features)
-    terms = (
-        [by_feature[k] * multipliers[k] for k in range(size)]
-        if size <= 8
-        else [matmul(features, multipliers)]
-    )
-    weights = jnp.exp(sum(terms, log_weights))
+    weights = jnp.exp(log_weights + matmul(multipliers, transposed(features)))
     sums = symmetric(matmul(weights, padded[:, rows] * padded[:, columns]), padded.shape[1])
     total, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
     quick = Cumulants(jnp.log(total), mean, sums[1:, 1:] / total - jnp.outer(mean, mean))

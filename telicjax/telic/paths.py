@@ -90,4 +90,6 @@ def _with_sink(paths: Paths, ended: ArrayLike, unfinished: ArrayLike) -> tuple[P
     # A sink that nothing reaches has no weight, so that it does not set the scale of the other nodes.
     ended = jnp.where(jnp.any(paths.successors == nodes), ended, -jnp.inf)
     last = jnp.append(jnp.broadcast_to(jnp.asarray(unfinished, dtype), (nodes,)), ended.astype(dtype))
-    return jax.tree.map(lambda a, b: jnp.concatenate([a, b.astype(a.dtype)], axis=-1), paths, sink), last
+    closed = jax.tree.map(lambda a, b: jnp.concatenate([a, b.astype(a.dtype)], axis=-1), paths, sink)
+    # On a large graph XLA would spend seconds folding whatever depends only on a constant `last`.
+    return closed, _stored(last)
