@@ -25,7 +25,10 @@ def escape_move(search: Search, shape: Shape, least_gain: Array, failed: Array) 
     gain = jnp.minimum(advantage, values[0]) if shape.nonnegative else advantage
     ceiling = jnp.max(jnp.where(failed != 0, metric, 0)) / 16
     # At a price on divergence, a log-probability is about `advantage / price` from where it belongs.
-    hopeful = (advantage > price) & (gain > least_gain) & ((metric < ceiling) | (ceiling == 0))
+    # Any nearer than this, two steps could carry it over and back for ever.
+    hopeful = (
+        (advantage > 1.25 * RADIUS * price) & (gain > least_gain) & ((metric < ceiling) | (ceiling == 0))
+    )
     length = jnp.minimum(RADIUS, 0.05 * jax.lax.rsqrt(jnp.max(jnp.where(hopeful, metric, 0))))
     return jnp.where(hopeful, -length * jnp.sign(gradient), 0)
 
