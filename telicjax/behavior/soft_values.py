@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from telicjax.core.arrays import gather
 from telicjax.core.implicit import Rule, detach, implicit
 from telicjax.core.krylov import solve_matrix_free, stabilized_biconjugate_gradients
 from telicjax.core.logspace import log_normalize, logsumexp, normalize
@@ -73,7 +74,7 @@ def soft_log_probs(
 
 
 def _expected(dynamics: Dynamics, probs: Float[Array, "M A N"], values: Array) -> Float[Array, "A N"]:
-    following = values.at[dynamics.successors].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    following = gather(values, dynamics.successors)
     return jnp.sum(probs * following, axis=0)
 
 

@@ -16,8 +16,8 @@ from telicjax.core.loop import Outcome
 from telicjax.core.minimize import descend, solve_hessian
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.relevant_information import MAX_STEPS, solve_from, unsolved, warm_start
 from telicjax.relevance.request import Request
+from telicjax.relevance.runs import MAX_STEPS, solve_from, unsolved, warm_start
 from telicjax.relevance.solution import report
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.layouts import stack_layouts

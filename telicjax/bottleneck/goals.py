@@ -12,10 +12,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.derivatives import read_hard
 from telicjax.bottleneck.hard import find_partition
-from telicjax.bottleneck.inputs import as_joint, as_table, blank_if_invalid, require_key, soft_settings
+from telicjax.bottleneck.inputs import as_joint, as_table, blank_if_invalid, soft_settings
 from telicjax.bottleneck.plain import solve_soft
 from telicjax.bottleneck.source import Source
-from telicjax.core.checks import is_traced, require, require_count, require_shape
+from telicjax.core.checks import is_traced, require, require_count, require_key, require_shape
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.logspace import safe_divide
 from telicjax.core.memory import require_memory

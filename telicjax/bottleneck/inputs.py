@@ -2,10 +2,8 @@
 
 import math
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.bottleneck.soft import default_tolerance
 from telicjax.core.checks import as_float, require_within
@@ -18,13 +16,6 @@ def as_table(table: ArrayLike) -> Float[Array, "..."]:
     """A table in float32 or float64."""
     table = as_float(table)
     return table.astype(jnp.promote_types(table.dtype, jnp.float32))
-
-
-def require_key(key: PRNGKeyArray) -> PRNGKeyArray:
-    """A JAX random key, which a bare seed is often mistaken for."""
-    if not eqx.is_array(key) or not (key.ndim == 1 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        raise ValueError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
-    return key
 
 
 def soft_settings(

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from telicjax.bottleneck.inputs import require_key
 from telicjax.bottleneck.seeding import draw
 from telicjax.bottleneck.skills import Options
-from telicjax.core.checks import require_count, require_shape, require_within
+from telicjax.core.checks import require_count, require_key, require_shape, require_within
 from telicjax.core.implicit import detach
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.measures import require_policy

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 Valid = bool | Bool[Array, ""]
 """The outcome of a check: `True` for concrete values, which raise otherwise, and a flag for traced ones."""
@@ -111,3 +112,10 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
+
+
+def require_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A JAX random key, which a bare seed is often mistaken for."""
+    if not eqx.is_array(key) or not (key.ndim == 1 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+        raise ValueError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
+    return key

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from telicjax.core.arrays import gather
 from telicjax.relevance.elimination_plan import ONE, Plan, Program
 
 
@@ -19,12 +20,7 @@ def substitute(
 ) -> Float[Array, "S G"]:
     """Solve `(I - P) x = rhs`, or its transpose."""
     program = plan.solve_transposed if transposed else plan.solve
-    return take(_run(program, [rhs], factors), program.outputs) * take(factors, plan.factor.outputs)
-
-
-def take(rows: Array, index: ArrayLike) -> Array:
-    """`rows[index]` for indices known to be in range."""
-    return rows.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return gather(_run(program, [rhs], factors), program.outputs) * gather(factors, plan.factor.outputs)
 
 
 def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
@@ -37,9 +33,11 @@ def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
         # Results are stored a turn late: XLA does not vectorize arithmetic that it has fused with a store.
         rows = store(*carry)
         source = rows if factors is None else factors
-        total = take(rows, code[0])
+        total = gather(rows, code[0])
         for term in range(2, fields, 3):
-            total += take(source, code[term]) * take(source, code[term + 1]) * take(rows, code[term + 2])
+            total += (
+                gather(source, code[term]) * gather(source, code[term + 1]) * gather(rows, code[term + 2])
+            )
         if factors is None:
             total = jnp.where(code[1][:, None] == 1, 1 / total, total)
         return (rows, total, carry[2] + width), None

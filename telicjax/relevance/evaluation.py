@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from telicjax.core.arrays import gather
 from telicjax.core.krylov import Operator, stabilized_biconjugate_gradients
-from telicjax.relevance.elimination import factorize, substitute, take
+from telicjax.relevance.elimination import factorize, substitute
 from telicjax.relevance.elimination_plan import Plan, elimination_plan
 from telicjax.relevance.process import Process, add_up, sum_actions
 from telicjax.worlds.graph import Graph
@@ -90,7 +91,7 @@ class Chain(eqx.Module):
 
     def _apply(self, x: Array) -> Array:
         return self.leaving * x + add_up(
-            lambda p, to: p * (x - take(x, to)), self.moving, self.links.neighbours
+            lambda p, to: p * (x - gather(x, to)), self.moving, self.links.neighbours
         )
 
     def _iterate(self, apply: Operator, rhs: Array) -> Array:

@@ -14,16 +14,8 @@ from telicjax.core.loop import Outcome, choose
 from telicjax.core.status import Status
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.objective import Point
-from telicjax.relevance.relevant_information import (
-    MAX_STEPS,
-    cold_start,
-    habits,
-    improves,
-    solve_from,
-    unsolved,
-    warm_start,
-)
 from telicjax.relevance.request import Method, Request, as_setting
+from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, improves, solve_from, unsolved, warm_start
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily
 

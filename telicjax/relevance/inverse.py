@@ -17,15 +17,8 @@ from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.status import Status, verdict
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.objective import Point, measure
-from telicjax.relevance.relevant_information import (
-    MAX_STEPS,
-    cold_start,
-    habits,
-    solve_from,
-    unsolved,
-    warm_start,
-)
 from telicjax.relevance.request import Request, as_setting
+from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, solve_from, unsolved, warm_start
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from telicjax.core.arrays import gather
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize, safe_divide, xlogy
-from telicjax.relevance.elimination import take
 from telicjax.relevance.process import Process, sum_actions
 
 GROUPS = 64
@@ -87,11 +87,11 @@ def walk(
         outcome = jnp.sum(outcomes[state, action] <= draws[1, :, None], 1)
         ended = live & ((draws[2] >= going) | (outcome == outcomes.shape[2]))
         scale = safe_divide(jnp.ones_like(going), going * predicted[action, jnp.arange(lanes)])
-        belief = now.belief * take(tables.policy, state * actions + action) * scale[:, None]
+        belief = now.belief * gather(tables.policy, state * actions + action) * scale[:, None]
 
         episode = jnp.where(ended, now.started + jnp.cumsum(ended, dtype=jnp.int32) - 1, now.episode)
         state = jnp.where(ended, first_state(episode), process.successors[outcome, action, state])
-        belief = jnp.where(ended[:, None], take(tables.prior, state), belief)
+        belief = jnp.where(ended[:, None], gather(tables.prior, state), belief)
         started, decisions = (
             now.started + ended.sum(dtype=jnp.int32),
             now.decisions + live.sum(dtype=jnp.int32),
@@ -141,16 +141,16 @@ def _decide(
     # Adding the pieces first lets XLA fuse the gathers with the products, and leaves little to reduce.
     width = tables.pieces[0].shape[2]
     parts = (
-        belief[:, None, at * width : (at + 1) * width] * take(piece, state)
+        belief[:, None, at * width : (at + 1) * width] * gather(piece, state)
         for at, piece in enumerate(tables.pieces)
     )
     sums = matmul(sum(parts), jnp.ones(width, belief.dtype)).T
     going = sum_actions(sums[:-1])
     sums = safe_divide(sums, going[None])
-    predicted, ratio = sums[:-1], belief * take(tables.inverse_pooled, state)
+    predicted, ratio = sums[:-1], belief * gather(tables.inverse_pooled, state)
     divergence = matmul(belief * jnp.log(jnp.where(ratio > 0, ratio, 1)), jnp.ones_like(belief[0]))
     entropy = -sum_actions(xlogy(predicted, predicted))
     # By the chain rule, what the action does not explain of the posterior's divergence from p(g|s).
     old = safe_divide(divergence - xlogy(going, going), going)
-    old += entropy + sum_actions(predicted * take(tables.log_pooled_actions, state).T)
+    old += entropy + sum_actions(predicted * gather(tables.log_pooled_actions, state).T)
     return going, predicted, jnp.maximum(entropy - sums[-1], 0), jnp.maximum(old, 0)

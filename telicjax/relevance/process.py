@@ -9,13 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from telicjax.core.arrays import UNROLLED, fold, gather
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize
-from telicjax.relevance.elimination import take
 from telicjax.worlds.graph import Graph
 from telicjax.worlds.tasks import TaskFamily
-
-_UNROLLED = 9
 
 
 class Process(eqx.Module):
@@ -62,13 +60,13 @@ class Process(eqx.Module):
 
     def action_values(self, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:
         """`r + γ E[V(s')]`, and 0 where the task is not active."""
-        onward = add_up(lambda flow, to: flow[..., None] * take(values, to), self.flow, self.successors)
+        onward = add_up(lambda flow, to: flow[..., None] * gather(values, to), self.flow, self.successors)
         return jnp.where(self.active[None], self.rewards + onward, 0)
 
 
 def add_up(term: Callable[..., Array], *stacks: Array) -> Array:
     """The sum of `term` over the arrays' first axis, without holding all the terms at once."""
-    if len(stacks[0]) <= _UNROLLED:
+    if len(stacks[0]) <= UNROLLED:
         return functools.reduce(jnp.add, map(term, *stacks))
     first = term(*(stack[0] for stack in stacks))
     rest = [stack[1:] for stack in stacks]
@@ -76,13 +74,13 @@ def add_up(term: Callable[..., Array], *stacks: Array) -> Array:
 
 
 def sum_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
-    """The sum over the first axis. Written out, it fuses with its neighbours where a reduction would not."""
-    return functools.reduce(jnp.add, x) if len(x) <= _UNROLLED else x.sum(0)
+    """The sum over the first axis."""
+    return fold(jnp.add, x)
 
 
 def max_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
-    """The maximum over the first axis; see `sum_actions`."""
-    return functools.reduce(jnp.maximum, x) if len(x) <= _UNROLLED else x.max(0)
+    """The maximum over the first axis."""
+    return fold(jnp.maximum, x)
 
 
 def sum_over_goals_and_states(

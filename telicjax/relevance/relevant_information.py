@@ -4,24 +4,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from telicjax.core.checks import is_traced, require_count, require_shape
 from telicjax.core.implicit import OnFailure
 from telicjax.core.loop import Outcome, choose
-from telicjax.core.status import Status
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.descent import descend
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.measures import goal_last_logits
-from telicjax.relevance.objective import Objective, Point
-from telicjax.relevance.process import log_softmax
+from telicjax.relevance.objective import Point
 from telicjax.relevance.request import Method, Request, as_setting
-from telicjax.relevance.self_consistent import iterate
+from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, improves, solve_from, unsolved, warm_start
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily
 
-MAX_STEPS = 3000
 # Restarts are the default for tables up to this size, where they cost little and local minima differ most.
 _SMALL_TABLE = 2**14
 
@@ -77,41 +73,6 @@ def relevant_information(
     return report(request, price, outcome)
 
 
-def habits(tasks: TaskFamily, count: int, key: PRNGKeyArray | None) -> Float[Array, "count A S 1"]:
-    """Random leanings by state. The best policies often run one way round loops, as no even start does."""
-    shape = (count, *tasks.environment.legal.shape[::-1], 1)
-    normal = np.random.default_rng(0).normal(size=shape) if key is None else jax.random.normal(key, shape)
-    return as_setting(0.4 * normal, tasks.rewards.dtype)
-
-
-def cold_start(request: Request, objective: Objective, habit: Float[Array, "A S 1"]) -> Float[Array, "A S G"]:
-    """Logits that lean to the optimal actions as far as one visit would justify."""
-    if request.method == "self_consistent":
-        return jnp.zeros_like(objective.process.rewards)
-    return objective.beta * objective.process.rewards + jnp.where(objective.beta > 0, habit, 0)
-
-
-def warm_start(objective: Objective, logits: Float[Array, "A S G"]) -> Float[Array, "A S G"]:
-    """The logits with every action brought back into sight: on the boundary the gradient is always 0."""
-    allowed = objective.process.allowed
-    log_probs = log_softmax(jnp.maximum(logits, -1e30), allowed)
-    return jnp.maximum(log_probs, objective.beta * objective.process.rewards - 8)
-
-
-def solve_from(
-    request: Request, objective: Objective, logits: Array, needed: ArrayLike = True
-) -> Outcome[Point]:
-    """One run of the requested method."""
-    method = descend if request.method == "descent" else iterate
-    return method(objective, logits, request.tolerance, request.max_steps, request.valid & needed)
-
-
-def improves(request: Request, new: Outcome[Point], old: Outcome[Point]) -> Array:
-    """Whether a run is clearly better. Between equals the first stays, so that results are smooth."""
-    lower = new.state.lagrangian < old.state.lagrangian * (1 - jnp.sqrt(request.tolerance) / 100)
-    return (new.status < old.status) | ((new.status == old.status) & lower)
-
-
 @eqx.filter_jit
 def _search(request: Request, beta: Array, start: Array | None, habits: Array) -> Outcome[Point]:
     request, beta, start = request.detached(), *jax.lax.stop_gradient((beta, start))
@@ -130,9 +91,3 @@ def _search(request: Request, beta: Array, start: Array | None, habits: Array) -
     if len(habits) == 1:
         return run(jnp.int32(0))
     return jax.lax.fori_loop(0, len(habits), keep_better, unsolved(objective))
-
-
-def unsolved(objective: Objective) -> Outcome[Point]:
-    """A placeholder that any run improves on."""
-    point = Point.unmeasured(jnp.zeros_like(objective.process.rewards))
-    return Outcome(point, jnp.int32(Status.INVALID_INPUT), point.lagrangian, jnp.int32(0))

@@ -1,6 +1,5 @@
 """Goal information transitions: where an agent must fetch goal information, and where it can drop some."""
 
-import dataclasses
 from typing import Literal
 
 import equinox as eqx
@@ -9,18 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.core.checks import is_traced, require_count, require_shape
+from telicjax.core.checks import is_traced, require_count, require_key, require_shape
 from telicjax.core.implicit import detach
-from telicjax.core.linear import einsum
-from telicjax.core.logspace import normalize, safe_divide
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.elimination import take
-from telicjax.relevance.evaluation import Chain, Links
 from telicjax.relevance.measures import require_policy, restrict_policy
+from telicjax.relevance.pooling import expected_arrivals, expected_visits, pool
 from telicjax.relevance.posterior_walk import GROUPS, walk
-from telicjax.relevance.process import Process, add_up
 from telicjax.relevance.request import as_setting
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
@@ -28,8 +23,6 @@ MAX_MEAN_LENGTH = 1e5
 """Episodes longer than this on average are refused."""
 
 _COPIES = 8
-_LEAST_GROUPS = 8
-_GOALS_AT_ONCE = 256
 
 
 class GoalTransitions(AbstractResult):
@@ -64,6 +57,7 @@ def goal_transitions(
     no derivative, and asking for one gives NaN.
     """
     require_policy("policy", policy, tasks)
+    require_key(key)
     if episodes is not None and not is_traced(episodes):
         require_count("episodes", episodes, GROUPS)
     each = _COPIES * tasks.environment.legal.size * tasks.rewards.dtype.itemsize
@@ -104,7 +98,7 @@ def _goal_transitions(
     valid = tasks.valid() & policy.valid()
     process, log_probs, stuck = restrict_policy(*detach((policy, tasks)))
     probs = jnp.exp(log_probs)
-    visits = jnp.where(process.active, _visits(process, probs), 0)
+    visits = jnp.where(process.active, expected_visits(process, probs), 0)
     length = visits.sum()
     endless = (length > MAX_MEAN_LENGTH) | jnp.any(stuck & (visits > 0))
     status = jnp.where(
@@ -117,9 +111,9 @@ def _goal_transitions(
         process, probs, visits, key, jnp.where(status == Status.CONVERGED, per_group, 0)
     )
     status = jnp.where(finished, status, Status.STEP_LIMIT).astype(jnp.int32)
-    arrivals, visits = _arrivals(process, probs, visits), visits.sum(1)
+    arrivals, visits = expected_arrivals(process, probs, visits), visits.sum(1)
     (new, new_error), (old, old_error) = (
-        _pool(sums, totals.decisions, arrivals) for sums in (totals.new, totals.old)
+        pool(sums, totals.decisions, arrivals) for sums in (totals.new, totals.old)
     )
     estimates = jnp.where(
         status == Status.CONVERGED, jnp.stack([new, old, new_error, old_error, visits]), jnp.nan
@@ -128,55 +122,6 @@ def _goal_transitions(
         [x for x in jax.tree.leaves((policy, tasks)) if eqx.is_inexact_array(x)]
     ).astype(new.dtype)
     return GoalTransitions(status, jnp.max(estimates[2:4]), steps, *estimates)
-
-
-def _visits(process: Process, probs: Array) -> Float[Array, "S G"]:
-    """Expected visits, a block of goals at a time so that the factors stay small."""
-    links, goals = Links.of(process), probs.shape[2]
-    blocks = -(-goals // _GOALS_AT_ONCE)
-    width = -(-goals // blocks)
-
-    def block(index: Array, visits: Array) -> Array:
-        # The last block is moved back to fit, and so repeats a few goals.
-        active, weights, policy = (
-            jax.lax.dynamic_slice_in_dim(x, index * width, width, -1)
-            for x in (process.active, process.weights, probs)
-        )
-        found = Chain(dataclasses.replace(process, active=active), links, policy).visits(weights)
-        return jax.lax.dynamic_update_slice_in_dim(visits, found, index * width, 1)
-
-    return jax.lax.fori_loop(0, blocks, block, process.weights)
-
-
-def _arrivals(process: Process, probs: Array, visits: Array) -> Float[Array, "A+1 S"]:
-    """The exact expected number of decisions in each state after each action, and after none."""
-
-    def along(flow: Array, successors: Array) -> Array:
-        going = jnp.sum(jnp.where(take(process.active, successors), visits[None] * probs, 0), 2)
-        return jnp.zeros_like(flow).at[jnp.arange(len(flow))[:, None], successors].add(flow * going)
-
-    first = jnp.sum(jnp.where(process.active, process.weights, 0), 1)
-    return jnp.concatenate([add_up(along, process.flow, process.successors), first[None]])
-
-
-def _pool(sums: Array, decisions: Array, arrivals: Array) -> tuple[Array, Array]:
-    """The mean per decision, and its standard error from leaving out one group of episodes at a time.
-
-    Much of a decision's information is set by the way into the state, so each way counts by its exact
-    share rather than its sampled one. Those that few groups took count as one.
-    """
-    apart, shares = jnp.sum(decisions > 0, 0) >= _LEAST_GROUPS, normalize(arrivals, 0)
-
-    def estimate(sums: Array, decisions: Array) -> Array:
-        rare = [jnp.sum(jnp.where(apart, 0, x), 0) for x in (sums, decisions)]
-        rest = jnp.where(rare[1] > 0, safe_divide(*rare), safe_divide(sums.sum(0), decisions.sum(0)))
-        return jnp.sum(shares * jnp.where(apart, safe_divide(sums, decisions), rest[None]), 0)
-
-    others = 1 - jnp.eye(GROUPS, dtype=sums.dtype)
-    without = jax.vmap(estimate)(*(einsum("gh,has->gas", others, x) for x in (sums, decisions)))
-    error = jnp.sqrt((GROUPS - 1) * without.var(0))
-    missed = jnp.any(arrivals > 0, 0) & (jnp.sum(decisions.sum(1) > 0, 0) < 2)
-    return estimate(sums.sum(0), decisions.sum(0)), jnp.where(missed, jnp.inf, error)
 
 
 @jax.custom_jvp

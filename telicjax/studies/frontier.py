@@ -16,7 +16,7 @@ from telicjax.plots.frontiers import plot_equal_utility, plot_frontier
 from telicjax.plots.grids import plot_cell_values
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.measures import policy_information
-from telicjax.relevance.relevant_information import MAX_STEPS
+from telicjax.relevance.runs import MAX_STEPS
 from telicjax.studies.display import map_panels, status_names, tally
 from telicjax.studies.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.sizing import affordable_goals

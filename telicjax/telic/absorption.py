@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from telicjax.core.arrays import gather
 from telicjax.core.checks import is_traced
-from telicjax.telic.recursions import gather
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.graph import Graph
 

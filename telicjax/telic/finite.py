@@ -68,14 +68,13 @@ class FiniteExperiences(AbstractExperiences):
         offset, scale = self._units()
         log_probs = jax.lax.stop_gradient(self.log_probs)
         surprise = 2 * _SUM_TOLERANCE - jnp.min(jnp.where(log_probs > -jnp.inf, log_probs, 0))
-        given = self._with(self.log_probs, self.features, _log_total(log_probs))
+        given = self._with(self.log_probs, self.features, jax.lax.stop_gradient(self._total()))
         model = _in_units if len(log_probs) < _LONG_LIST else _LongList
         return Standard(model(given, offset, scale), offset, scale, surprise)
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
         value, mean, covariance = exact_cumulants(self.log_probs, self.features, multipliers)
-        total = _log_total(self.log_probs) if self._log_total is None else self._log_total
-        return Cumulants(value - total, mean, covariance)
+        return Cumulants(value - self._total(), mean, covariance)
 
     def valid(self) -> Valid:
         return require_finite("features", self.features) & require(
@@ -83,6 +82,10 @@ class FiniteExperiences(AbstractExperiences):
             self.log_probs,
             message="log_probs must be the logarithms of probabilities that sum to 1, with no NaN",
         )
+
+    def _total(self) -> Array:
+        """The logarithm of the probabilities' sum."""
+        return jnp.log(jnp.exp(self.log_probs).sum()) if self._log_total is None else self._log_total
 
     def _units(self) -> tuple[Array, Array]:
         features = jax.lax.stop_gradient(self.features)
@@ -128,7 +131,7 @@ class _LongList(AbstractExperiences):
 
         def estimate(multipliers: Array) -> Cumulants:
             raw = estimated_cumulants(given.log_probs, given.features, multipliers / scale, stride)
-            value = raw.log_partition - matmul(multipliers, shift) - given._log_total
+            value = raw.log_partition - matmul(multipliers, shift) - given._total()
             # Features far from 0 lose digits unless they are shifted first, as `cumulants` does.
             value = jnp.where(jnp.all(jnp.abs(shift) <= 4), value, jnp.nan)
             return Cumulants(value, raw.mean / scale - shift, raw.covariance / jnp.outer(scale, scale))
@@ -139,7 +142,3 @@ class _LongList(AbstractExperiences):
 def _in_units(experiences: FiniteExperiences, offset: Array, scale: Array) -> FiniteExperiences:
     features = (experiences.features - offset[None]) * (1 / scale)[None]
     return experiences._with(experiences.log_probs, features, experiences._log_total)
-
-
-def _log_total(log_probs: Array) -> Array:
-    return jnp.log(jnp.exp(log_probs).sum())

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from telicjax.core.arrays import gather, rows_of, total_of
 from telicjax.core.linear import solve_positive_definite, symmetric
 from telicjax.telic.experiences import Cumulants
-from telicjax.telic.recursions import Paths, gather, rows_of, total_of, whole
+from telicjax.telic.recursions import Paths, whole
 
 
 class _Moments(NamedTuple):
@@ -108,4 +108,4 @@ def quick_cumulants(
 
 
 def _pairs(size: int) -> list[tuple[int, int]]:
-    return list(zip(*np.triu_indices(size), strict=True))
+    return [(k, m) for k in range(size) for m in range(k, size)]

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from telicjax.core.arrays import fold, gather
 from telicjax.core.linear import symmetric
 from telicjax.core.loop import when
 from telicjax.telic.experiences import Cumulants
-from telicjax.telic.recursions import Logarithmic, Paths, Scaled, Weights, fold, gather, whole
+from telicjax.telic.recursions import Logarithmic, Paths, Scaled, Weights, whole
 
 __all__ = ["Paths", "Weights", "log_path_sum", "path_cumulants"]
 

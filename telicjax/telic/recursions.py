@@ -4,19 +4,16 @@ Rescaled weights are several times faster, but one scale cannot span every node 
 That recursion therefore reports whether it may have underflowed.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from telicjax.core.arrays import gather, rows_of, total_of
 from telicjax.core.logspace import safe_log
-
-_UNROLLED_EDGES = 16
 
 
 class Weights(NamedTuple):
@@ -131,30 +128,6 @@ class Scaled:
             shares,
             underflowed,
         )
-
-
-def gather(values: Array, index: Array) -> Array:
-    """`values[index]` for indices known to be in range."""
-    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def fold(combine: Any, rows: Array) -> Array:
-    """Reduce the first axis. Written out, a short one fuses with its neighbours; a reduction does not."""
-    if len(rows) <= _UNROLLED_EDGES:
-        return functools.reduce(combine, (rows[j] for j in range(len(rows))))
-    return combine.reduce(rows)
-
-
-def rows_of(*stacks: Array) -> list[tuple[Array, ...]] | tuple[Array, ...]:
-    """The stacks as `total_of` takes them: row by row if they are short, so that each loop is a plain one."""
-    return stacks if len(stacks[0]) > _UNROLLED_EDGES else list(zip(*stacks, strict=True))
-
-
-def total_of(term: Callable[..., Any], rows: list[tuple[Array, ...]] | tuple[Array, ...]) -> Any:
-    """The sum of `term`, a tree of arrays, over `rows_of` some stacks."""
-    if isinstance(rows, tuple):
-        return jax.tree.map(lambda terms: terms.sum(0), term(*rows))
-    return jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *(term(*row) for row in rows))
 
 
 def whole(shift: Array) -> Array:

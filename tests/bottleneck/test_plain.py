@@ -171,3 +171,14 @@ def test_batched_derivatives_of_two_orders_match_differences_and_bad_lanes_stay_
 def test_bad_input_is_named(change, named):
     with pytest.raises(ValueError, match=named):
         tx.information_bottleneck(**{"joint": REFERENCE, "beta": 1.0, "key": KEY} | change)
+
+
+def test_a_wide_encoder_does_as_well_as_a_narrow_one_on_repeated_rows():
+    rng = np.random.default_rng(0)
+    joint, betas = rng.dirichlet(np.full(12, 0.3), 40), np.array([1.5, 2.0, 3.0, 30.0])
+    narrow = tx.bottleneck_curve(joint, betas, key=KEY)
+    wide = jax.vmap(lambda beta: tx.information_bottleneck(np.tile(joint, (4, 1)), beta=beta, key=KEY))(betas)
+    assert wide.converged.all()
+    np.testing.assert_allclose(
+        *(result.complexity - betas * result.relevance for result in (wide, narrow)), atol=1e-4
+    )

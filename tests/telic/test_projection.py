@@ -229,3 +229,8 @@ def test_a_users_own_kind_compiles_once():
         result = tx.project(Gaussian(jnp.ones(1)), tx.TelicState(float(target)))
         assert result.distance == pytest.approx((target - 1) ** 2 / 2)
     assert result.experiences.divergence(Gaussian(jnp.ones(1))) == pytest.approx(4.5)
+
+
+def test_a_state_contains_its_projection_and_not_the_prior():
+    state, result = tx.TelicState(4.5, 5), die(FACES, 4.5, 5)
+    assert state.contains(result.moments, 1e-9) and not state.contains(jnp.array([3.5]), 0.9)
