@@ -1,10 +1,11 @@
-"""Time telicjax beside its peers: `python -m experiments.benchmarks [NAME ...]` prints a Markdown table.
+"""Time telicjax beside its peers: `python -m experiments.benchmarks [NAME ...]` prints Markdown tables.
 
 A name is a module of this package or `module.job`. With none, every job runs but those whose name
 starts with `scale`, which take minutes each.
 """
 
 import importlib
+import itertools
 import os
 import pkgutil
 import platform
@@ -13,50 +14,29 @@ import sys
 
 import jax
 
-from experiments.benchmarks.harness import peak_bytes
+from experiments.benchmarks.harness import COLUMNS, peak_bytes
 
-COLUMNS = [
-    "job",
-    "interface",
-    "telicjax",
-    "compile",
-    "peer",
-    "peer's time",
-    "speed-up",
-    "accuracy",
-    "peak memory",
-]
+
+def module_of(name):
+    return importlib.import_module(f"{__package__}.{name.split('.')[0]}")
 
 
 def jobs_of(module):
-    return getattr(importlib.import_module(f"{__package__}.{module}"), "JOBS", {})
+    return getattr(module_of(module), "JOBS", {})
 
 
-def duration(seconds):
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+def line(cells):
+    return f"| {' | '.join(cells)} |"
 
 
 def run_job(name):
-    module, job = name.split(".")
-    for row in jobs_of(module)[job]():
-        ratio = row.theirs.seconds / row.ours.seconds if row.theirs else None
-        cells = [
-            row.job,
-            row.interface,
-            duration(row.ours.seconds),
-            f"{row.ours.compile_seconds:.1f} s" if row.ours.compile_seconds else "",
-            row.peer,
-            duration(row.theirs.seconds) if row.theirs else "",
-            "" if ratio is None else f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2g}×",
-            row.accuracy,
-            f"{peak_bytes() / 1e9:.1f} GB",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    for row in jobs_of(name)[name.split(".")[1]]():
+        print(line([*row.cells, f"{peak_bytes() / 1e9:.1f} GB"]), flush=True)
 
 
 def describe_device():
     device = jax.devices()[0]
-    print(f"jax {jax.__version__} on {device.device_kind}; {os.cpu_count()} {platform.machine()} cores\n")
+    print(f"jax {jax.__version__} on {device.device_kind}; {os.cpu_count()} {platform.machine()} cores")
 
 
 def main(names):
@@ -73,8 +53,11 @@ def main(names):
     command = [sys.executable, "-m", __package__]
     # Only child processes touch the device, so that each job has all of its memory.
     subprocess.run([*command, "--device"], check=True)
-    print(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}", flush=True)
-    if failed := [name for name in chosen if subprocess.run([*command, "--job", name]).returncode]:
+    failed = []
+    for columns, jobs in itertools.groupby(chosen, lambda name: getattr(module_of(name), "COLUMNS", COLUMNS)):
+        print(f"\n{line([*columns, 'peak memory'])}\n{line(['---'] * (len(columns) + 1))}", flush=True)
+        failed += [name for name in jobs if subprocess.run([*command, "--job", name]).returncode]
+    if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
 

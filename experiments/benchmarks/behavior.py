@@ -109,17 +109,20 @@ def inference():
     yield Row(f"{job}, 8 discounts", "vmap", measure(jax.jit(jax.vmap(weight)), np.linspace(0.8, 0.95, 8)))
 
 
-def trade_off():
+def trade_off_choices(count):
+    """Episodes, tasks and goals, with choices made at beta 0.3 and alpha 0.6."""
     env, random = tx.GridWorld.rooms(2, 2).environment, np.random.default_rng(0)
     tasks = tx.TaskFamily.navigation(env, np.arange(0, env.n_states, 8))
     edges = np.cumsum(tx.relevant_information(tasks, beta=0.3, alpha=0.6).policy.probs, -1)[..., :-1]
-    aims, states = random.integers(0, tasks.n_goals, 1000), random.integers(0, env.n_states, (1000, 20))
-    episodes = tx.Episodes(states, np.sum(edges[aims[:, None], states] < random.random((1000, 20, 1)), -1))
-    ours = measure(tx.fit_trade_off, episodes, tasks, tasks.goals[aims])
+    aims, states = random.integers(0, tasks.n_goals, count), random.integers(0, env.n_states, (count, 20))
+    episodes = tx.Episodes(states, np.sum(edges[aims[:, None], states] < random.random((count, 20, 1)), -1))
+    return episodes, tasks, tasks.goals[aims]
+
+
+def trade_off():
+    ours = measure(tx.fit_trade_off, *trade_off_choices(1000))
     accuracy = f"beta {ours.result.beta:.3f} and alpha {ours.result.alpha:.3f}, simulated at 0.3 and 0.6"
-    yield Row(
-        f"fit beta and alpha, {env.n_states} states, {tasks.n_goals} goals", "eager", ours, accuracy=accuracy
-    )
+    yield Row("fit beta and alpha, 104 states, 13 goals", "eager", ours, accuracy=accuracy)
 
 
 def measures():

@@ -1,7 +1,8 @@
 """Timing shared by every benchmark.
 
 A benchmark is a module in this package with a dict `JOBS` of name -> function. Each function takes no
-argument, runs in a process of its own and yields `Row`s.
+argument, runs in a process of its own and yields `Row`s, or anything with `cells` for the module's own
+`COLUMNS`.
 """
 
 import dataclasses
@@ -12,6 +13,8 @@ import time
 from typing import Any
 
 import jax
+
+COLUMNS = ["job", "interface", "telicjax", "compile", "peer", "peer's time", "speed-up", "accuracy"]
 
 
 @dataclasses.dataclass
@@ -33,6 +36,24 @@ class Row:
     peer: str = ""
     theirs: Timing | None = None
     accuracy: str = ""
+
+    @property
+    def cells(self):
+        ratio = self.theirs.seconds / self.ours.seconds if self.theirs else None
+        return [
+            self.job,
+            self.interface,
+            duration(self.ours.seconds),
+            f"{self.ours.compile_seconds:.1f} s" if self.ours.compile_seconds >= 0.05 else "",
+            self.peer,
+            duration(self.theirs.seconds) if self.theirs else "",
+            "" if ratio is None else f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2g}×",
+            self.accuracy,
+        ]
+
+
+def duration(seconds):
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
 def measure(function, *args, budget=1.0, repeats=25):
