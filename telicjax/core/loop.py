@@ -40,12 +40,14 @@ def converge(
     max_steps: ArrayLike,
     valid: ArrayLike = True,
     work: int = 1,
+    vectorized: bool = False,
 ) -> Outcome[State]:
     """Repeat `state, residual, status = step(state)` while the status is `RUNNING`.
 
     No derivative passes through the loop, even by way of values that `step` closes over; `implicit`
     supplies them. A lane that is not `valid` takes no step. A NaN residual ends a lane as `NO_PROGRESS`.
     Under `vmap`, a step is taken to cost as much as its largest array, or `work` elements if that is more.
+    A step that is `vectorized` within one lane gains nothing from more, so a CPU runs its lanes in turn.
     """
     state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
     closed = eqx.filter_closure_convert(step, state)
@@ -65,6 +67,8 @@ def converge(
         return Outcome(state, status.astype(jnp.int32), residual, steps)
 
     inputs = jax.lax.stop_gradient(((constants, jnp.asarray(max_steps)), start))
+    if vectorized and _platform() == "cpu":
+        work = _POOL_ELEMENTS["cpu"][1]
     return _runner(advance, (), work)(inputs)
 
 
@@ -94,9 +98,13 @@ def _run_alone(advance: Callable, fixed: Any, start: Outcome) -> Outcome:
     return jax.lax.while_loop(lambda now: now.status == RUNNING, lambda now: advance(fixed, now), start)
 
 
-def _pool_width(lanes: int, elements: int) -> int:
+def _platform() -> str:
     device = jax.config.jax_default_device or jax.default_backend()  # pyright: ignore[reportAttributeAccessIssue]
-    least, most = _POOL_ELEMENTS["cpu" if getattr(device, "platform", device) == "cpu" else "accelerator"]
+    return "cpu" if getattr(device, "platform", device) == "cpu" else "accelerator"
+
+
+def _pool_width(lanes: int, elements: int) -> int:
+    least, most = _POOL_ELEMENTS[_platform()]
     # The last slow lanes cost a whole pool each step, so the pool is a small share of the batch.
     return max(1, min(lanes, most // elements, max(lanes // 16, least // elements)))
 

@@ -93,7 +93,7 @@ def descend(
     nothing, zero = jnp.zeros_like(logits), jnp.zeros((), logits.dtype)
     log_probs = jnp.where(process.allowed, jnp.maximum(log_softmax(logits, process.allowed), floor), -jnp.inf)
     start = _Search(Point.unmeasured(log_probs), nothing, nothing, zero, zero, jnp.int32(0))
-    outcome = converge(step, start, max_steps=max_steps, valid=valid)
+    outcome = converge(step, start, max_steps=max_steps, valid=valid, vectorized=True)
     return Outcome(outcome.state.point, *outcome[1:])
 
 

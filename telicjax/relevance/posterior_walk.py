@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from telicjax.core.arrays import gather
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import normalize, safe_divide, xlogy
+from telicjax.core.loop import converge
+from telicjax.core.status import Status, verdict
 from telicjax.relevance.process import Process, sum_actions
 
 GROUPS = 64
@@ -72,7 +74,7 @@ def walk(
         position = (episode // GROUPS + offsets[episode % GROUPS]) / per_group * starts[-1]
         return jnp.minimum(jnp.searchsorted(starts, position, "right", method="scan_unrolled"), states - 1)
 
-    def turn(now: _Walkers) -> _Walkers:
+    def turn(now: _Walkers) -> tuple[_Walkers, Array, Array]:
         state, live = now.state, now.episode < episodes
         going, predicted, new, old = _decide(tables, now.belief, state)
         weight = jnp.where(live, going, 0)
@@ -97,21 +99,19 @@ def walk(
             now.decisions + live.sum(dtype=jnp.int32),
         )
         action = jnp.where(ended, actions, action)
-        return _Walkers(belief, state, action, episode, started, totals, decisions, now.turn + 1)
-
-    def unfinished(now: _Walkers) -> Array:
-        return jnp.any(now.episode < episodes)
+        walkers = _Walkers(belief, state, action, episode, started, totals, decisions, now.turn + 1)
+        return walkers, jnp.zeros((), dtype), verdict(jnp.all(episode >= episodes))
 
     zero, episode = jnp.int32(0), jnp.arange(lanes, dtype=jnp.int32)
     state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * (actions + 1) * states), dtype))
     start = _Walkers(
         tables.prior[state], state, jnp.full_like(state, actions), episode, zero + lanes, totals, zero, zero
     )
-    last = jax.lax.while_loop(lambda now: unfinished(now) & (now.turn < _MAX_TURNS), turn, start)
+    last, status, *_ = converge(turn, start, max_steps=_MAX_TURNS, vectorized=True)
     return (
         Totals(*(total.reshape(GROUPS, actions + 1, states) for total in last.totals)),
         last.decisions,
-        ~unfinished(last),
+        status == Status.CONVERGED,
     )
 
 

@@ -55,5 +55,5 @@ def iterate(
         return (point, logits, move), 1000 * size, verdict(1000 * size <= tolerance)
 
     start = (Point.unmeasured(logits), logits, jnp.zeros_like(logits))
-    outcome = converge(step, start, max_steps=max_steps, valid=valid)
+    outcome = converge(step, start, max_steps=max_steps, valid=valid, vectorized=True)
     return Outcome(outcome.state[0], *outcome[1:])
