@@ -33,6 +33,8 @@ def as_float(value: Any) -> Float[Array, "..."]:
         if isinstance(value, np.ndarray) and value.size > _LARGE:
             return jax.device_put(_aligned_copy(value))
         return _to_device(np.array(value) if isinstance(value, np.ndarray) else value)
+    if isinstance(value, int):
+        return _to_device(float(value))  # weakly typed like a float, so that 1 and 1.0 compile alike
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 
 from telicjax.sweeps.hosts import is_leader
 from telicjax.sweeps.run import sweep
+from telicjax.sweeps.upgrades import ChangedResultsError, library_hash
 
 File = Annotated[str, msgspec.Meta(extra={"file": True})]
 """A setting that names an input file, or none if empty. Its content is part of the run's identity."""
@@ -60,8 +61,16 @@ class Run:
         self, name: str, function: Callable[..., Any], axes: Mapping[str, Any], **options: Any
     ) -> xr.Dataset:
         """`sweep`, resumed if the run was interrupted. `name` is unique within the study."""
-        out = None if self._folder is None else self._folder / name
-        return sweep(function, axes, out=out, progress=not self._quiet and name, **options).drop_attrs()
+
+        def into(folder: str) -> xr.Dataset:
+            out = None if self._folder is None else self._folder / folder
+            return sweep(function, axes, out=out, progress=not self._quiet and name, **options).drop_attrs()
+
+        try:
+            return into(name)
+        except ChangedResultsError:
+            self.say(f"another version gave other values for {name}, so it starts again")
+            return into(f"{name}-{library_hash()}")
 
 
 class Study(Protocol):

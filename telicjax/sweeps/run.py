@@ -1,6 +1,5 @@
 """Running a pure function over a grid, in chunks, on every device."""
 
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.core
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from telicjax.core.checks import require_count
 from telicjax.core.memory import require_memory
 from telicjax.core.status import Status
 from telicjax.io.results import provenance
 from telicjax.sweeps import hosts
+from telicjax.sweeps.devices import over_devices, points_per_chunk
 from telicjax.sweeps.grid import Grid
 from telicjax.sweeps.outputs import named_arrays
 from telicjax.sweeps.program import fingerprint, working_bytes
 from telicjax.sweeps.store import Store
+from telicjax.sweeps.upgrades import ChangedResultsError, points_to_check, require_same_values
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -33,6 +32,7 @@ def sweep(
     *,
     key: PRNGKeyArray | None = None,
     out: str | Path | None = None,
+    trust_folder: bool = False,
     whole: str | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     memory: float | None = None,
@@ -47,6 +47,7 @@ def sweep(
         axes: the values of each keyword argument.
         key: if given, `function` also gets `key=`, which depends only on this key and the point's place.
         out: a folder for finished chunks and `results.nc`. Running again computes only what is missing.
+        trust_folder: resume a folder from another version of telicjax or JAX without checking its values.
         whole: an axis that `function` gets all at once, so that it can warm-start along it. Outputs that
             begin with an axis of that length are labelled with it.
         dims: names for the further axes of outputs, as in `{"moments": ["feature"]}`.
@@ -90,21 +91,41 @@ def sweep(
         for name, value in chunk.items():
             values[name][where] = value
 
+    def load(store: Store) -> bool:
+        """Whether every stored chunk has this function's outputs."""
+        for points, chunk in store.read():
+            if _layout(chunk) != _layout(values):
+                return False
+            keep(points, chunk)
+        return True
+
+    doubtful = np.zeros(0, np.int32)
+    known = store is None or hosts.share_json(hosts.on_leader(store.open))
     if store is not None:
-        hosts.on_leader(lambda: [keep(*chunk) for chunk in store.open()])
+        if not hosts.share_json(hosts.on_leader(lambda: load(store))):
+            raise ChangedResultsError(f"{out} holds results for a different function; choose another folder")
         finished = hosts.share(finished)
         values = {name: hosts.share(value) if finished.any() else value for name, value in values.items()}
+        doubtful = doubtful if known or trust_folder else points_to_check(finished)
 
     missing = np.flatnonzero(~finished).astype(np.int32)
     mesh = Mesh(np.array(jax.devices() if devices is None else devices), "points")
-    size = _chunk_size(len(missing), working_bytes(program), mesh, memory, chunk_size)
-    compute = _compiled(program, mesh)
+    size = points_per_chunk(
+        max(len(missing), len(doubtful)), working_bytes(program), mesh, memory, chunk_size
+    )
+    compiled = over_devices(program, mesh)
+
+    def compute(points: np.ndarray) -> dict[str, np.ndarray]:
+        padded = compiled(np.pad(points, (0, size - len(points)), mode="edge"))
+        return {name: np.asarray(value)[: len(points)] for name, value in zip(shapes, padded, strict=True)}
+
+    if store is not None and not known:
+        for start in range(0, len(doubtful), size):
+            require_same_values(store.folder, doubtful[start : start + size], values, compute)
+        hosts.on_leader(store.adopt)
     with _progress_bar(grid.size, grid.size - len(missing), progress) as bar:
         for points in (missing[start : start + size] for start in range(0, len(missing), size)):
-            padded = compute(np.pad(points, (0, size - len(points)), mode="edge"))
-            chunk = {
-                name: np.asarray(value)[: len(points)] for name, value in zip(shapes, padded, strict=True)
-            }
+            chunk = compute(points)
             keep(points, chunk)
             if store is not None:
                 hosts.on_leader(lambda points=points, chunk=chunk: store.add(points, chunk))
@@ -119,38 +140,8 @@ def sweep(
     return results
 
 
-def _chunk_size(points: int, each: int, mesh: Mesh, memory: float | None, chunk_size: int | None) -> int:
-    """A multiple of the number of devices, the same on every host."""
-    share = max(1, math.ceil(points / mesh.size))
-    if chunk_size is not None:
-        return mesh.size * min(share, math.ceil(require_count("chunk_size", chunk_size) / mesh.size))
-    device = mesh.local_devices[0]
-    on_cpu = device.platform == "cpu"
-    if memory is None:
-        memory = 2**29 if on_cpu else (device.memory_stats() or {}).get("bytes_limit", 2**32) / 4
-    if memory is None or not memory > 0:
-        raise ValueError(f"memory must be a positive number of bytes, not {memory}")
-    # Many chunks make for steady progress and little lost work, but each must keep its device busy.
-    busy = (2**22 if on_cpu else 2**31) // each
-    most = max(1, int(min(memory / each, max(share / 16, busy))))
-    return hosts.share_json(mesh.size * math.ceil(share / math.ceil(share / most)))
-
-
-def _compiled(program: Any, mesh: Mesh) -> Callable[[np.ndarray], list[Array]]:
-    """`jit(shard_map(vmap(program)))`. Constants are arguments, which keeps them out of the compiled code."""
-    everywhere, split = PartitionSpec(), PartitionSpec("points")
-
-    def chunk(constants: list, points: Array) -> list[Array]:
-        return jax.vmap(lambda point: jax.core.eval_jaxpr(program.jaxpr, constants, point))(points)
-
-    mapped = jax.shard_map(chunk, mesh=mesh, in_specs=(everywhere, split), out_specs=split, check_vma=False)
-    jitted = jax.jit(
-        mapped, out_shardings=NamedSharding(mesh, everywhere if jax.process_count() > 1 else split)
-    )
-    constants = [jnp.asarray(constant) for constant in program.consts]
-    if jax.process_count() == 1:
-        constants = jax.device_put(constants, NamedSharding(mesh, everywhere))
-    return lambda points: jitted(constants, points)
+def _layout(outputs: dict[str, np.ndarray]) -> dict[str, tuple]:
+    return {name: (value.shape[1:], value.dtype) for name, value in outputs.items()}
 
 
 def _progress_bar(total: int, done: int, progress: bool | str) -> Any:

@@ -1,5 +1,6 @@
 """The folder of a resumable sweep: a manifest that says which sweep it is, and a file per finished chunk."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -14,6 +15,7 @@ import numpy as np
 
 from telicjax.io.atomic import write_atomically
 from telicjax.io.results import load_results, require_known_format, save_results
+from telicjax.sweeps.upgrades import library_hash
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -29,13 +31,13 @@ class Store:
         self.folder, self.identity = Path(folder), identity
         self.chunks, self.results = self.folder / "chunks", self.folder / "results.nc"
 
-    def open(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        """Claim the folder, or check that it holds this sweep; yield its finished points and values."""
+    def open(self) -> bool:
+        """Claim the folder, or check that it holds this sweep; `False` if only its values can tell."""
         if self.folder.is_file():
             raise NotADirectoryError(f"out must be a folder, but {self.folder} is a file")
-        if self.results.exists():
-            self._require_ours(load_results(self.results).attrs)
         if not self.chunks.exists():
+            if self.results.exists():
+                self._require_ours(load_results(self.results).attrs, "; load_results opens what is there")
             self._claim()
         manifest = self.chunks / "manifest.json"
         try:
@@ -45,7 +47,27 @@ class Store:
                 f"{self.chunks} is not a sweep's folder: it has no readable manifest.json"
             ) from None
         require_known_format(manifest, found.get("format_version"), FORMAT_VERSION)
-        self._require_ours(found)
+        if self.results.exists():
+            owner = load_results(self.results).attrs
+            if owner.get("function_hash") not in self._adopted("*") | {found.get("function_hash")}:
+                self._require_ours(owner)
+            self._require_ours({**owner, "function_hash": self.identity["function_hash"]})
+        # Under one version a folder has one function: that of its manifest, or the first that it adopted.
+        ours, adopted = self.identity["function_hash"], self._adopted(library_hash())
+        upgraded = found.get("library_hash") != library_hash() and not adopted
+        known = ours in self._adopted("*") | {found.get("function_hash")}
+        self._require_ours(found | {"function_hash": ours} if known or upgraded else found)
+        if known and upgraded:
+            with contextlib.suppress(OSError):  # a finished folder may be read-only
+                self.adopt()
+        return known
+
+    def adopt(self) -> None:
+        """Record that this version's trace of the function belongs to the folder too."""
+        write_atomically(self.chunks / f"{library_hash()}-{self.identity['function_hash']}.adopted", b"")
+
+    def read(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """Each finished chunk's points and values."""
         for path in sorted(self.chunks.glob("*.npz")):
             try:
                 with path.open("rb") as file:
@@ -74,7 +96,7 @@ class Store:
         # Renaming a folder fails if another run has got there first, which renaming a file would not.
         draft = self.folder / f".{uuid.uuid4().hex}.partial"
         try:
-            manifest = {"format_version": FORMAT_VERSION} | self.identity
+            manifest = {"format_version": FORMAT_VERSION, "library_hash": library_hash()} | self.identity
             write_atomically(draft / "manifest.json", json.dumps(manifest, indent=1).encode())
             draft.rename(self.chunks)
         except OSError:
@@ -83,8 +105,13 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _require_ours(self, found: dict[Any, Any]) -> None:
+    def _adopted(self, library: str) -> set[str]:
+        return {path.stem.partition("-")[2] for path in self.chunks.glob(f"{library}-*.adopted")}
+
+    def _require_ours(self, found: dict[Any, Any], hint: str = "") -> None:
         for part, digest in self.identity.items():
             if found.get(part) != digest:
                 what = part.removesuffix("_hash")
-                raise ValueError(f"{self.folder} holds results for a different {what}; choose another folder")
+                raise ValueError(
+                    f"{self.folder} holds results for a different {what}; choose another folder{hint}"
+                )
