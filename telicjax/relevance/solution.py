@@ -121,7 +121,7 @@ def _solve_hessian(hessian: Callable[[Array], Array], rhs: Array, logits: Array,
     step = preconditioner(objective, at, usual_stiffness(at)[1])
     # Actions that are almost never taken have not converged, and their curvature may have either sign. They
     # move nothing else, so they are left out of the solve and then follow from their own equations.
-    common = at.probs > min(1e-5, float(jnp.finfo(rhs.dtype).eps) ** 0.5)
+    common = at.probs > min(1e-5, float(jnp.finfo(rhs.dtype).eps) ** 0.7)
 
     probs = jnp.where(common, at.probs, 0)
     # A lone common action has nothing to trade with, and would leave the solve only rounding to work on.

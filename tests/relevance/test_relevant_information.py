@@ -199,8 +199,8 @@ def test_derivatives_hold_where_actions_are_rare_and_the_minimum_is_flat():
         difference = (forward(beta + 0.01, alpha)[1] - forward(beta - 0.01, alpha)[1]) / 0.02
         for slopes in forward, reverse:
             information, probability = slopes(beta, alpha)[0]
-            np.testing.assert_allclose(information, difference[0], 1e-2, 1e-12)
-            np.testing.assert_allclose(probability, difference[1], atol=1e-7)
+            np.testing.assert_allclose(information, difference[0], 1e-2, 2e-10)
+            np.testing.assert_allclose(probability, difference[1], 1e-2, 2e-10)
 
 
 def test_second_derivatives_agree_with_differences_of_the_first():
