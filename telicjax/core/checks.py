@@ -39,6 +39,15 @@ def as_float(value: Any) -> Float[Array, "..."]:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
+def as_setting(value: Any, kind: Any = float) -> Any:
+    """A number as an array of one type, so that neither its value nor `1` for `1.0` recompiles.
+
+    A concrete one stays on the host, where it can be inspected even inside `jit`.
+    """
+    dtype = jnp.result_type(kind)
+    return jnp.asarray(value).astype(dtype) if is_traced(value) else np.asarray(value, dtype)
+
+
 def _aligned_copy(value: np.ndarray) -> np.ndarray:
     """A copy in the precision that JAX will use, placed so that a CPU device takes it without another."""
     dtype, alignment = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("=")), 64

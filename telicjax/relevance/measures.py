@@ -4,14 +4,14 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import require_shape
+from telicjax.core.checks import as_setting, require_shape
 from telicjax.core.information import conditional_information
 from telicjax.core.logspace import safe_divide, weighted
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.evaluation import Chain, Links, endless_value
 from telicjax.relevance.objective import information_terms
 from telicjax.relevance.process import Process, log_softmax, max_actions, sum_actions
-from telicjax.relevance.request import as_setting, require_trade_off
+from telicjax.relevance.request import require_trade_off
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 

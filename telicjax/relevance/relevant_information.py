@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from telicjax.core.checks import is_traced, require_count, require_shape
+from telicjax.core.checks import as_setting, is_traced, require_count, require_shape
 from telicjax.core.implicit import OnFailure
 from telicjax.core.loop import Outcome, choose
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.measures import goal_last_logits
 from telicjax.relevance.objective import Point
-from telicjax.relevance.request import Method, Request, as_setting
+from telicjax.relevance.request import Method, Request
 from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, improves, solve_from, unsolved, warm_start
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.worlds.tasks import TaskFamily

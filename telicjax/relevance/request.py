@@ -4,11 +4,10 @@ from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from telicjax.core.checks import is_traced, require, require_count, require_shape, require_within
+from telicjax.core.checks import as_setting, is_traced, require, require_count, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.loop import Outcome
 from telicjax.core.memory import require_memory
@@ -75,11 +74,6 @@ class Request(eqx.Module):
     def objective(self, beta: Float[Array, ""]) -> Objective:
         """The excess Lagrangian at this beta."""
         return Objective.of(self.tasks, jax.lax.stop_gradient(self.optimal.state), self.alpha, beta)
-
-
-def as_setting(value: Any, dtype: Any) -> Any:
-    """An array of one type, left on the host when concrete so that it can be inspected even inside `jit`."""
-    return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype)
 
 
 def require_trade_off(tasks: TaskFamily, beta: ArrayLike, alpha: ArrayLike) -> Any:

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from telicjax.core.checks import require_key
+from telicjax.core.checks import as_setting, require_key
 from telicjax.core.loop import Outcome
 from telicjax.core.status import Status
 from telicjax.relevance.descent import descend
 from telicjax.relevance.objective import Objective, Point
 from telicjax.relevance.process import log_softmax
-from telicjax.relevance.request import Request, as_setting
+from telicjax.relevance.request import Request
 from telicjax.relevance.self_consistent import iterate
 from telicjax.worlds.tasks import TaskFamily
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.core.checks import is_traced, require_count, require_key, require_shape
+from telicjax.core.checks import as_setting, is_traced, require_count, require_key, require_shape
 from telicjax.core.implicit import detach
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult, Status
@@ -16,7 +16,6 @@ from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.measures import require_policy, restrict_policy
 from telicjax.relevance.pooling import expected_arrivals, expected_visits, pool
 from telicjax.relevance.posterior_walk import GROUPS, walk
-from telicjax.relevance.request import as_setting
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 MAX_MEAN_LENGTH = 1e5

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from telicjax.core.checks import as_float, require_count
+from telicjax.core.checks import as_float, as_setting, require_count
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, normalize, safe_divide, weighted
 from telicjax.core.loop import choose
@@ -22,7 +22,7 @@ from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.telic.automaton import Automaton
 from telicjax.telic.experiences import precision_of
 from telicjax.telic.learning import LearnedPolicy
-from telicjax.telic.parameters import as_setting, strongly_typed
+from telicjax.telic.parameters import strongly_typed
 from telicjax.telic.projection import Projection, project
 from telicjax.telic.rollouts import Rollouts, World, require_sampling
 from telicjax.telic.sampled import SampledExperiences, as_features, remembering

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import require, require_count, require_shape, require_within
+from telicjax.core.checks import as_setting, require, require_count, require_shape, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.linear import matmul, solve_dense
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import choose, converge
 from telicjax.core.status import AbstractResult, Status, verdict
-from telicjax.telic.parameters import as_parameters, as_setting, flatten
+from telicjax.telic.parameters import as_parameters, flatten
 
 # How hard a cost away from the budget is pulled back, against the loss's own pull.
 _RESTORING = 2.0

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from telicjax.core.checks import require_count
+from telicjax.core.checks import as_setting, require_count
 from telicjax.core.loop import choose
 from telicjax.core.status import RUNNING, AbstractResult, Status
-from telicjax.telic.parameters import as_setting, strongly_typed
+from telicjax.telic.parameters import strongly_typed
 from telicjax.telic.projection import project
 from telicjax.telic.state import TelicState
 

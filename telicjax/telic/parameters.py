@@ -1,16 +1,14 @@
 """Policies and goals as parameters to optimize, in forms that do not recompile for new values."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from telicjax.core.checks import is_traced
+from telicjax.core.checks import as_setting
 
 
 def as_parameters(tree: PyTree, name: str = "policy") -> PyTree:
@@ -30,13 +28,6 @@ def strongly_typed(tree: PyTree) -> PyTree:
     return jax.tree.map(
         lambda leaf: as_setting(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf, tree
     )
-
-
-def as_setting(value: Any, kind: Any = float) -> Any:
-    """A number as an array of one type, so that `1` and `1.0` share a compilation."""
-    if is_traced(value):
-        return jnp.asarray(value).astype(kind)
-    return np.asarray(value, jax.dtypes.canonicalize_dtype(kind))
 
 
 def flatten(tree: PyTree) -> tuple[Float[Array, " N"], Callable[[Array], PyTree]]:

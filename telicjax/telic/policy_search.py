@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import as_float, require, require_shape, require_within
+from telicjax.core.checks import as_float, as_setting, require, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.status import AbstractResult
 from telicjax.telic.family import Family
 from telicjax.telic.goals import Goal
 from telicjax.telic.kkt import Program, differentiable
-from telicjax.telic.parameters import as_parameters, as_setting, flatten, strongly_typed
+from telicjax.telic.parameters import as_parameters, flatten, strongly_typed
 from telicjax.telic.programs import Limits, enter, n_features_of, spend
 from telicjax.telic.state import TelicState
 

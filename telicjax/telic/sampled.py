@@ -9,7 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape, require_within
+from telicjax.core.checks import (
+    Valid,
+    as_float,
+    as_setting,
+    require,
+    require_finite,
+    require_shape,
+    require_within,
+)
 from telicjax.core.implicit import detach
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, logsumexp, safe_divide, weighted
@@ -19,7 +27,6 @@ from telicjax.telic.automaton import Automaton, is_goals
 from telicjax.telic.conditioned import AutomatonPolicy
 from telicjax.telic.experiences import AbstractExperiences, Reliability, Standard
 from telicjax.telic.finite import FiniteExperiences
-from telicjax.telic.parameters import as_setting
 from telicjax.telic.rollouts import Rollouts, World, require_sampling, simulate
 from telicjax.telic.scores import environment_score, log_probability, policy_score, replay
 from telicjax.worlds.environment import Environment

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from telicjax.core.checks import as_float, is_traced, require_count, require_within
+from telicjax.core.checks import as_float, as_setting, is_traced, require_count, require_within
 from telicjax.core.implicit import OnFailure
 from telicjax.core.logspace import logsumexp, safe_log
 from telicjax.core.status import AbstractResult
 from telicjax.telic.family import Family
 from telicjax.telic.goal_design import learn_goal
-from telicjax.telic.parameters import as_parameters, as_setting, flatten
+from telicjax.telic.parameters import as_parameters, flatten
 from telicjax.telic.policy_search import nearest_policy, require_experiences
 from telicjax.telic.state import TelicState
 
