@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 _CHECKED_POINTS = 16
-# These describe how a solver got to its answer, and may differ where the answers agree.
-_DIAGNOSTICS = ("steps", "residual")
+# Parts of a solver's result that may differ where the answers agree, as multipliers do on an edge.
+_INCIDENTAL = ("steps", "residual", "multipliers")
 
 Outputs = dict[str, np.ndarray]
 
@@ -48,7 +48,8 @@ def require_same_values(
         tolerance = max(float(np.finfo(new.dtype).eps) ** 0.5, 1e-6) if inexact else 0
         size = np.abs(old[np.isfinite(old)]).max(initial=0) if inexact else 0
         same = np.allclose(new, old, rtol=tolerance, atol=tolerance * size / 100, equal_nan=True)
-        if not same and name.rpartition("_")[2] not in _DIAGNOSTICS:
+        result, joint, field = name.rpartition("_")
+        if not same and not (field in _INCIDENTAL and f"{result}{joint}status" in stored):
             raise ChangedResultsError(
                 f"{folder} was written with another version of telicjax or JAX, and its {name!r} is not what "
                 "this function gives. If the function is the same, trust_folder=True keeps the stored "
