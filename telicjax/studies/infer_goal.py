@@ -147,7 +147,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             visits=(dims, np.bincount(states[states >= 0], minlength=free[0].size).reshape(free.shape[1:])),
             dropped=("subject", dropped_by_subject(episodes)),
             log_likelihood=float(fit.log_likelihood),
-            status=status_names(xr.DataArray(np.asarray(fit.status)))[0],
+            status=status_names(fit.status)[0],
             held_out_failures=failures,
             source=describe(episodes, source, "moves"),
         )

@@ -47,16 +47,14 @@ class Store:
                 f"{self.chunks} is not a sweep's folder: it has no readable manifest.json"
             ) from None
         require_known_format(manifest, found.get("format_version"), FORMAT_VERSION)
+        functions = self._adopted("*") | {found.get("function_hash")}
         if self.results.exists():
             owner = load_results(self.results).attrs
-            if owner.get("function_hash") not in self._adopted("*") | {found.get("function_hash")}:
-                self._require_ours(owner)
-            self._require_ours({**owner, "function_hash": self.identity["function_hash"]})
+            self._require_ours(owner, any_function=owner.get("function_hash") in functions)
         # Under one version a folder has one function: that of its manifest, or the first that it adopted.
-        ours, adopted = self.identity["function_hash"], self._adopted(library_hash())
-        upgraded = found.get("library_hash") != library_hash() and not adopted
-        known = ours in self._adopted("*") | {found.get("function_hash")}
-        self._require_ours(found | {"function_hash": ours} if known or upgraded else found)
+        upgraded = found.get("library_hash") != library_hash() and not self._adopted(library_hash())
+        known = self.identity["function_hash"] in functions
+        self._require_ours(found, any_function=known or upgraded)
         if known and upgraded:
             with contextlib.suppress(OSError):  # a finished folder may be read-only
                 self.adopt()
@@ -108,9 +106,9 @@ class Store:
     def _adopted(self, library: str) -> set[str]:
         return {path.stem.partition("-")[2] for path in self.chunks.glob(f"{library}-*.adopted")}
 
-    def _require_ours(self, found: dict[Any, Any], hint: str = "") -> None:
+    def _require_ours(self, found: dict[Any, Any], hint: str = "", *, any_function: bool = False) -> None:
         for part, digest in self.identity.items():
-            if found.get(part) != digest:
+            if found.get(part) != digest and not (any_function and part == "function_hash"):
                 what = part.removesuffix("_hash")
                 raise ValueError(
                     f"{self.folder} holds results for a different {what}; choose another folder{hint}"

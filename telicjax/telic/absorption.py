@@ -15,12 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from telicjax.core.arrays import gather
+from telicjax.core.arrays import UNROLLED, gather, rows_of, total_of
 from telicjax.core.checks import is_traced
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.graph import Graph
 
-_UNROLLED_LINKS = 12
 # Lists of sources are padded to the longest, which wastes too much if nearly all states lead to one.
 _MOST_PADDING = 16
 
@@ -86,7 +85,7 @@ def _absorption_jvp(merges: int, horizon: int, primals: tuple, tangents: tuple) 
     sources, read = sources % len(reads), _transposed(reads, merges)
 
     # One array for each link compiles to far tighter loops than their stack does.
-    groups = list(links.targets) if len(links.targets) <= _UNROLLED_LINKS else [links.targets]
+    groups = list(links.targets) if len(links.targets) <= UNROLLED else [links.targets]
 
     def step(carry: tuple, arrival: Array) -> tuple[tuple, None]:
         moved, opening, visits, flows = carry
@@ -138,9 +137,7 @@ def _backward(chain: Chain, links: Links, reads: Array, horizon: int) -> tuple[A
 
 
 def _weighted_rows(weights: Array, table: Array, rows: Array) -> Array:
-    if len(rows) > _UNROLLED_LINKS:
-        return jnp.sum(weights * gather(table, rows), 0)
-    return functools.reduce(jnp.add, (weights[n] * gather(table, rows[n]) for n in range(len(rows))))
+    return total_of(lambda weight, row: weight * gather(table, row), rows_of(weights, rows))
 
 
 def _dot(first: Array, second: Array) -> Array:

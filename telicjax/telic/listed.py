@@ -1,5 +1,6 @@
 """The cumulants of listed outcomes: exactly, for many lanes at once, and from a weighted subsample."""
 
+import itertools
 import math
 
 import jax
@@ -74,9 +75,7 @@ def draw(weights: Float[Array, " N"], stride: int) -> tuple[Int[Array, " n"], Fl
     """
     groups = -(-len(weights) // stride)
     members = jnp.pad(weights, (0, groups * stride - len(weights))).reshape(stride, groups)
-    sums = [members[0]]
-    for member in range(1, stride):
-        sums.append(sums[-1] + members[member])
+    sums = list(itertools.accumulate(members))
     masses = jax.lax.optimization_barrier(sums[-1])
     threshold = masses * jnp.asarray((np.arange(groups) * _GOLDEN_RATIO + 0.5) % 1, weights.dtype)
     passed = sum((partial < threshold).astype(jnp.int32) for partial in sums[:-1])

@@ -38,8 +38,13 @@ class Weights(NamedTuple):
 
     def total(self) -> Self:
         """The sum over the first axis."""
-        peak = _finite(self.exact_log.max(0))
-        return self.of(self.relative_to(peak[None]).sum(0), peak)
+        peak, shares = self.shares()
+        return self.of(shares.sum(0), peak)
+
+    def shares(self) -> tuple[Array, Float[Array, "*shape"]]:
+        """The greatest logarithm along the first axis, and the weights relative to it."""
+        peak = _finite(jax.lax.stop_gradient(self.exact_log).max(0))
+        return peak, self.relative_to(peak[None])
 
     def relative_to(self, peak: Array) -> Float[Array, "*shape"]:
         """The weights divided by `exp(peak)`, for a peak near the greatest `exact_log`."""
@@ -144,7 +149,5 @@ def _least_finite(logs: Array) -> Array:
 
 
 def _log_total(weights: Weights, values: Array) -> tuple[Array, Array]:
-    weights = weights._replace(log=weights.log + values)
-    peak = _finite(jax.lax.stop_gradient(weights.exact_log).max(0))
-    shares = weights.relative_to(peak[None])
+    peak, shares = weights._replace(log=weights.log + values).shares()
     return peak + safe_log(shares.sum(0)), shares
