@@ -1,17 +1,24 @@
 # Every target sets up .venv first. PYTHON picks the interpreter, and EXTRAS=cuda adds GPU support.
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 EXTRAS ?= gymnasium
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+IS_RIGHT_VERSION = -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 
-.PHONY: tour test lint benchmark
+.PHONY: tour test test-optimized lint benchmark
 .PRECIOUS: $(VENV)/installed-%
 
 tour: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/telicjax run tour $(ARGS)
 
 test: $(VENV)/installed-$(EXTRAS),test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The tests on awkward inputs as users run the code: in float32, with XLA's optimizations on.
+test-optimized: $(VENV)/installed-$(EXTRAS),test
+	XLA_FLAGS= $(PYTEST) -m awkward -k float32 $(ARGS)
 
 lint: $(VENV)/installed-$(EXTRAS),lint
 	$(BIN)/ruff check .
@@ -22,7 +29,14 @@ benchmark: $(VENV)/installed-$(EXTRAS),benchmark
 	$(BIN)/python -m pip install --quiet --no-deps mdpax  # its requirements would pull in CUDA
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
-$(VENV)/installed-%: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(VENV)/installed-%: pyproject.toml | $(VENV)/python-$(VERSION)
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	touch $@
+	@touch $@
+
+$(VENV)/python-$(VERSION):
+	@$(BIN)/python $(IS_RIGHT_VERSION) || $(PYTHON) $(IS_RIGHT_VERSION) || { \
+		echo "telicjax needs Python $(VERSION): get it with 'uv python install $(VERSION)' or from python.org, or pass PYTHON=/its/path." >&2; exit 1; }
+	@test ! -e $(BIN)/python || $(BIN)/python $(IS_RIGHT_VERSION) || { \
+		echo "$(VENV) was made with another Python than $(VERSION): delete it, or pass VENV=another/folder." >&2; exit 1; }
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@touch $@

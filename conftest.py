@@ -11,12 +11,19 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests' problems are tiny, so nearly all of their time is compilation, which these flags halve.
 # Setting XLA_FLAGS, even to nothing, tests the optimized code instead.
 _QUICK = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
-if jax.__version_info__ < (0, 11):
-    _QUICK += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK))
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=40, help="random cases in each test marked `awkward`")
+
+
+@pytest.fixture
+def cases(request):
+    return request.config.getoption("--cases")
 
 
 def pytest_report_header():

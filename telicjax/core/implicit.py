@@ -1,7 +1,7 @@
 """The one implicit-differentiation rule: derivatives of a solution come from its optimality condition."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,7 +11,6 @@ from jaxtyping import Array, Int, PyTree
 from telicjax.core.status import Status
 
 OnFailure = Literal["nan", "zero"]
-Value = TypeVar("Value")
 
 
 def _solution_itself(solution: PyTree, _: PyTree) -> PyTree:
@@ -36,7 +35,7 @@ class Rule(NamedTuple):
     stationary: bool = False
 
 
-def implicit(
+def implicit[Value](
     rule: Rule,
     value: Value,
     solution: PyTree,
@@ -56,7 +55,7 @@ def implicit(
     return _attach(value, solution, args, status, rule=rule, on_failure=on_failure)
 
 
-def detach(tree: Value) -> Value:
+def detach[Value](tree: Value) -> Value:
     """`stop_gradient` for trees that also hold functions or other static values."""
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf, tree)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,14 +12,12 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from telicjax.core.status import RUNNING, Status
 
-State = TypeVar("State")
-
 # Array elements in the lanes that step together: enough to hide the launch of each kernel, and on a CPU
 # few enough to stay in cache.
 _POOL_ELEMENTS = {"cpu": (2**17, 2**19), "accelerator": (2**22, 2**26)}
 
 
-class Outcome(NamedTuple, Generic[State]):
+class Outcome[State](NamedTuple):
     """Where a loop stopped. The last three fields are those of `AbstractResult`."""
 
     state: State
@@ -28,12 +26,12 @@ class Outcome(NamedTuple, Generic[State]):
     steps: Int[Array, ""]
 
 
-def choose(condition: ArrayLike, chosen: State, other: State) -> State:
+def choose[State](condition: ArrayLike, chosen: State, other: State) -> State:
     """`chosen` if the condition holds, else `other`, leaf by leaf."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def converge(
+def converge[State](
     step: Callable[[State], tuple[State, Float[Array, ""], Int[Array, ""]]],
     state: State,
     *,
@@ -184,7 +182,7 @@ def _(_size: int, _mapped: list, flags: Array) -> tuple[Array, bool]:
     return _in_any_lane(flags.any()), False
 
 
-def when(needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
+def when[State](needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
     """`update(value)` if needed, else `value`. Unlike a mapped `lax.cond`, it is free if no lane needs it."""
 
     def updated(value: State) -> State:

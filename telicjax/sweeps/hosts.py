@@ -3,13 +3,11 @@
 import json
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-
-Value = TypeVar("Value")
 
 
 def join_hosts(
@@ -51,7 +49,7 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def on_leader(action: Callable[[], Value]) -> Value | None:
+def on_leader[Value](action: Callable[[], Value]) -> Value | None:
     """Act on the leader alone. If that fails every process raises, so that none is left waiting."""
     if jax.process_count() == 1:
         return action()
