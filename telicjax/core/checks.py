@@ -35,8 +35,11 @@ def as_float(value: Any) -> Float[Array, "..."]:
         return _to_device(np.array(value) if isinstance(value, np.ndarray) else value)
     if isinstance(value, int):
         return _to_device(float(value))  # weakly typed like a float, so that 1 and 1.0 compile alike
-    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+    if not isinstance(value, jax.Array):
+        # Integers become floats on the host, since JAX would first wrap them around to 32 bits.
+        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        value = jnp.asarray(value.astype(float) if value.dtype.kind in "biuO" else value)
+    return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
 
 
 def as_setting(value: Any, kind: Any = float) -> Any:

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from telicjax.core.checks import as_setting, require_count
+from telicjax.core.checks import as_setting, require_count, require_key
 from telicjax.core.loop import choose
+from telicjax.core.optimizers import Optimizer
 from telicjax.core.status import RUNNING, AbstractResult, Status
-from telicjax.telic.parameters import strongly_typed
+from telicjax.core.tracing import traced
+from telicjax.telic.parameters import as_parameters, strongly_typed
 from telicjax.telic.projection import project
 from telicjax.telic.state import TelicState
 
@@ -48,7 +50,11 @@ def learn_policy(
     then reports. Derivatives of the result are those of the updates as taken.
     """
     steps = require_count("steps", steps, 0)
-    return _learn(experiences_of, strongly_typed(policy), state, optimizer, steps, as_setting(tolerance), key)
+    as_parameters(policy)  # only for its check: a Python float in the policy is not learned
+    policy = strongly_typed(policy)
+    experiences_of = traced(experiences_of, policy, *(() if key is None else (require_key(key),)))
+    updates = Optimizer(optimizer, eqx.filter(policy, eqx.is_inexact_array))
+    return _learn(experiences_of, policy, state, updates, steps, as_setting(tolerance), key)
 
 
 @eqx.filter_jit
@@ -56,13 +62,12 @@ def _learn(
     experiences_of: Callable[..., Any],
     policy: PyTree,
     state: TelicState,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     steps: int,
     tolerance: Array,
     key: Array | None,
 ) -> LearnedPolicy:
     parameters, fixed = eqx.partition(policy, eqx.is_inexact_array)
-    optimizer = optax.with_extra_args_support(optimizer)
 
     def distance(parameters: PyTree, warm: Array | None, step: Array) -> tuple[Array, tuple[Array, Array]]:
         keys = () if key is None else (jax.random.fold_in(key, step),)
@@ -75,15 +80,10 @@ def _learn(
         status = jnp.where(step == steps, Status.STEP_LIMIT, RUNNING)
         status = jnp.where(value <= tolerance, Status.CONVERGED, status)
         status = jnp.where(inner == Status.CONVERGED, status, inner).astype(jnp.int32)
-        changes, new_memory = optimizer.update(
-            gradient,
-            memory,
-            parameters,
-            value=value,
-            grad=gradient,
-            value_fn=lambda p: distance(p, warm, step)[0],
+        moved = (
+            *optimizer.step(parameters, memory, value, gradient, lambda p: distance(p, warm, step)[0]),
+            step + 1,
         )
-        moved = (optax.apply_updates(parameters, changes), new_memory, step + 1)
         parameters, memory, step = choose(status == RUNNING, moved, (parameters, memory, step))
         return parameters, memory, warm, value, status, step
 
