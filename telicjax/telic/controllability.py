@@ -10,8 +10,8 @@ from jaxtyping import ArrayLike, PyTree
 from telicjax.core.checks import is_traced, require_count, require_shape, require_within
 from telicjax.core.status import Status
 from telicjax.telic.explorer import Explorer, Node
+from telicjax.telic.family import CurrentExperiences
 from telicjax.telic.parameters import as_parameters
-from telicjax.telic.policy_search import require_experiences
 from telicjax.telic.reachability import Finding, Reachability, Reason, finding_for, summarize
 from telicjax.telic.representation import Representation, require_states
 from telicjax.telic.state import TelicState
@@ -45,7 +45,7 @@ def reachable_states(
         per_step: whether `delta` is for one time step instead of a whole experience.
         tolerance: how far outside a bound a policy may be and still be in the state. By default it is 1.2e-5
             in float32 and 1e-8 in float64, times the feature's standard deviation under `policy` plus its
-            mean's distance from the bound.
+            mean's distance from the bound, or times the bound plus the policy's own spread if that is less.
         max_steps: the most evaluations in one step's optimization.
     """
     explorer, states = _start(experiences_of, policy, states, delta, per_step, tolerance, max_steps)
@@ -86,7 +86,7 @@ def make_controllable(
         if (
             attempt.node in splits
             or not explorer.lawful(attempt.node)
-            or not gain > 8 * explorer.eps * (1 + attempt.before)
+            or not gain > 8 * explorer.eps * (1 + attempt.after)
         ):
             stuck.add(target)
             continue
@@ -134,7 +134,7 @@ def _start(
     if len(states) > MAX_SEARCHED_STATES:
         raise ValueError(f"states has {len(states):,} states; the limit is {MAX_SEARCHED_STATES:,}")
     policy, delta = as_parameters(policy), float(_setting("delta", delta, (), high=math.inf))
-    require_experiences(experiences_of, policy)
+    experiences_of = CurrentExperiences(experiences_of, policy, len(states[0].lower))
     tolerance = None if tolerance is None else _setting("tolerance", tolerance, (), states[0].lower.shape)
     steps = require_count("max_steps", steps)
     return Explorer(experiences_of, policy, states, delta, per_step, tolerance, steps), list(states)

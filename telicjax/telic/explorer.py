@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from telicjax.core.linear import matmul
 from telicjax.core.status import Status
 from telicjax.telic.family import Family
-from telicjax.telic.parameters import flatten
+from telicjax.telic.parameters import finite, flatten
 from telicjax.telic.programs import Limits, spend
 from telicjax.telic.state import TelicState
 
@@ -23,10 +24,11 @@ _LANES = 8
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A policy, one step of this `divergence` from its parent."""
+    """A policy, one step of this `divergence` from its parent. Its moments round as their `deviations`."""
 
     x: np.ndarray
     moments: np.ndarray
+    deviations: np.ndarray
     parent: "Node | None" = None
     divergence: float = 0.0
 
@@ -68,14 +70,20 @@ class Explorer:
         max_steps: int,
     ) -> None:
         self.bounds = np.array([(state.lower, state.upper) for state in states], float)
-        x, moments, spread, valid = map(np.asarray, _describe(experiences_of, policy, self.bounds.shape[-1]))
+        described = _describe(experiences_of, policy, self.bounds.shape[-1])
+        x, moments, deviations, spread, offset, one_sided, valid = map(np.asarray, described)
         if not (valid and np.isfinite(moments).all()):
             raise ValueError("experiences_of gives invalid experiences for policy, such as NaN probabilities")
-        self.root, self.delta, self.eps = Node(x, moments), delta, float(np.finfo(x.dtype).eps)
+        self.root, self.delta, self.eps = Node(x, moments, deviations), delta, float(np.finfo(x.dtype).eps)
         finite = np.where(np.isfinite(self.bounds), self.bounds, moments)
-        relative = max(100 * self.eps, 1e-8)
-        self.slack = relative * (np.abs(finite - moments) + spread) + 4 * self.eps * np.abs(finite)
-        self.slack = self.slack if tolerance is None else np.broadcast_to(tolerance, finite.shape)
+        self.relative, rounding = max(100 * self.eps, 1e-8), 4 * self.eps * np.abs(finite)
+        self.loosest = self.relative * (np.abs(finite - moments) + spread) + rounding
+        # The default policy's spread may be all an outlier's, which says nothing of a policy that avoids it.
+        # But the end of a feature's range, such as a probability of 0, is only ever approached.
+        own = np.where(one_sided & (finite == offset), np.inf, self.relative * np.abs(finite - offset))
+        self.slack = np.minimum(self.loosest, own + rounding)
+        if tolerance is not None:
+            self.slack = self.loosest = np.broadcast_to(tolerance, finite.shape)
         self.units = np.where(spread > 0, spread, 1)
         self.policy, self.experiences_of, self.per_step = policy, experiences_of, per_step
         self.limits = np.asarray(delta, x.dtype), np.asarray(max_steps, np.int32)
@@ -150,7 +158,8 @@ class Explorer:
         return np.sum(((moments - np.clip(moments, *self.bounds[target])) / self.units) ** 2, 1)
 
     def _holding(self, node: Node) -> list[int]:
-        lower, upper = np.moveaxis(self.bounds + self.slack * [[-1], [1]], 1, 0)
+        slack = np.minimum(self.loosest, self.slack + self.relative * node.deviations)
+        lower, upper = np.moveaxis(self.bounds + slack * [[-1], [1]], 1, 0)
         return np.flatnonzero(np.all((lower <= node.moments) & (node.moments <= upper), 1)).tolist()
 
     def _aim(self, target: int, node: Node, home: np.ndarray | None) -> np.ndarray:
@@ -193,10 +202,10 @@ class Explorer:
             arrays = [np.array(column, self.root.x.dtype) for column in columns]
             used = np.arange(_LANES) < len(batch)
             found = _steps(self.experiences_of, self.policy, *self.limits, self.per_step, used, *arrays)
-            found = map(np.asarray, found)
-            for (parent, *_), x, moments, values, before, status in zip(batch, *found, strict=False):
+            results = zip(batch, *map(np.asarray, found), strict=False)
+            for (parent, *_), x, moments, deviations, values, before, status in results:
                 divergence = math.nan if status >= Status.INFEASIBLE else max(float(values[1]), 0)
-                node = Node(x, moments, parent, divergence)
+                node = Node(x, moments, deviations, parent, divergence)
                 before = math.inf if math.isnan(before) else float(before)
                 attempts.append(Attempt(node, before, float(values[0]), Status(status)))
         self.solves += len(steps)
@@ -210,10 +219,18 @@ def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
 @eqx.filter_jit
 def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tuple[Any, ...]:
     family = Family(experiences_of, policy, n_features, False)
-    model, offset, scale, _ = family.experiences_at(family.origin).standardized()
+    model, _, scale, _ = family.experiences_at(family.origin).standardized()
     _, mean, covariance = model.cumulants(jnp.zeros(n_features, family.origin.dtype))
     spread = scale * jnp.sqrt(jnp.maximum(jnp.diagonal(covariance), 0))
-    return family.origin, offset + scale * mean, spread, family.valid()
+    signs = jnp.kron(jnp.eye(n_features, dtype=mean.dtype), jnp.array([[1], [-1]], mean.dtype))
+    one_sided = (jax.lax.map(model.log_partition, 1e18 * signs) <= 1).reshape(-1, 2).any(1)
+    return *_point(family, family.origin), spread, family.offset, one_sided, family.valid()
+
+
+def _point(family: Family, x: Array) -> tuple[Array, Array, Array]:
+    moments, jacobian = family.sensitivities(x)
+    sizes = jnp.maximum(jnp.abs(finite(x)) / 8, 1)
+    return x, family.to_user(moments), family.scale * matmul(jnp.abs(jacobian), sizes)
 
 
 @eqx.filter_jit
@@ -225,7 +242,7 @@ def _steps(
         inside = None if home is None else TelicState(*home)
         outcome = spend(family, TelicState(*aim), delta, Limits(None, max_steps, used), inside)
         x, values = outcome.state.point[:2]
-        return x, family.moments(x), values, outcome.state.initial, outcome.status
+        return *_point(family, x), values, outcome.state.initial, outcome.status
 
     return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=_batch_size())
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from telicjax.telic.parameters import finite
+
 _PROBES = 8
 
 
@@ -31,18 +33,21 @@ def count_probes(policy: PyTree) -> int:
 
 
 def measure(
-    divergence: Callable[[Array, Array], Array], x: Array, origin: Array, probes: int, with_metric: ArrayLike
+    divergence: Callable[[Array, Array, Array], Array], x: Array, probes: int, with_metric: ArrayLike
 ) -> Measured:
-    """`divergence(x, origin)`, and if asked the metric at `x`. One loop does both, to compile them once."""
+    """The divergence from the origin, and if asked the metric at `x`. One loop compiles both once.
+
+    `divergence(x, other, from_origin)` is from `other` unless the flag is set.
+    """
     size, info = len(x), jnp.finfo(x.dtype)
     owners = np.arange(size, dtype=np.int32) % probes + 1
     signs = np.random.default_rng(0).choice([-1, 1], size).astype(x.dtype)
-    units = jnp.maximum(_finite(jnp.abs(x)) / 32, 1)
+    units = jnp.maximum(finite(jnp.abs(x)) / 32, 1)
 
     def probe(carry: tuple[Array, Array, Measured]) -> tuple[Array, Array, Measured]:
         index, length, found = carry
         first, nudge = index == 0, jnp.where(owners == index, signs * length * units, 0)
-        value, gradient = jax.value_and_grad(divergence)(x + nudge, jnp.where(first, origin, x))
+        value, gradient = jax.value_and_grad(divergence)(x + nudge, x, first)
         # Past the edge of a parameter's range, or too near it, the divergence is no parabola.
         parabola = jnp.abs(jnp.sum(nudge * gradient) - 2 * value) <= value / 4 + 1e3 * info.eps
         usable = first | parabola | (length < 16 * info.eps)
@@ -58,10 +63,6 @@ def measure(
     start = (jnp.int32(0), jnp.asarray(info.eps ** (1 / 3), x.dtype), Measured(zeros[0], zeros, zeros))
     found = jax.lax.while_loop(lambda carry: carry[0] <= probes * with_metric, probe, start)[2]
     # However small a row is, it counts: an action that is all but never taken may yet be the best.
-    rows = _finite(found.metric)
+    rows = finite(found.metric)
     known = rows > info.tiny / info.eps
     return found._replace(metric=jnp.where(known, rows, jnp.where(known.any(), rows.max(), 1)))
-
-
-def _finite(x: Array) -> Array:
-    return jnp.where(jnp.isfinite(x), x, 0)

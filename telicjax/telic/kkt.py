@@ -37,12 +37,12 @@ class Program(NamedTuple):
     metric: Float[Array, " N"]
 
     def bounded(self, x: Array) -> Float[Array, " K"]:
-        """The values that the bounds hold."""
+        """The values that the bounds hold, with moments in the search's units."""
         return self.family.moments(x) if self.goal is None else self.family.complexity(x)[None]
 
 
 class Solution(NamedTuple):
-    """A search's answer, with derivatives. `value` is that of its objective."""
+    """A search's answer, with derivatives. `value` is that of its objective, in the user's units."""
 
     value: Float[Array, ""]
     x: Float[Array, " N"]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
@@ -19,7 +20,8 @@ def as_parameters(tree: PyTree, name: str = "policy") -> PyTree:
         is_leaf=lambda node: isinstance(node, eqx.Module),
     )
     if not any(eqx.is_inexact_array(leaf) and leaf.size for leaf in jax.tree.leaves(tree)):
-        raise ValueError(f"{name} holds no floating-point array to optimize")
+        hint = "; arrays that a function closes over are not its own, so hold them in an equinox module"
+        raise ValueError(f"{name} holds no floating-point array to optimize{hint * callable(tree)}")
     return strongly_typed(tree)
 
 
@@ -35,6 +37,11 @@ def flatten(tree: PyTree) -> tuple[Float[Array, " N"], Callable[[Array], PyTree]
     parameters, rest = eqx.partition(tree, eqx.is_inexact_array)
     flat, unravel = ravel_pytree(parameters)
     return flat, lambda x: eqx.combine(unravel(x.astype(flat.dtype)), rest)
+
+
+def finite(x: Array) -> Array:
+    """The array with 0 for what is not finite, such as the logit of an action that is never taken."""
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def rebuild_all(tree: PyTree, vectors: list[np.ndarray]) -> list[PyTree]:

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import as_float, as_setting, require, require_shape, require_within
+from telicjax.core.checks import as_float, as_setting, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
+from telicjax.core.loop import Outcome
 from telicjax.core.status import AbstractResult
-from telicjax.telic.family import Family
+from telicjax.telic.family import CurrentExperiences, Family
 from telicjax.telic.goals import Goal
 from telicjax.telic.kkt import Program, differentiable
 from telicjax.telic.parameters import as_parameters, flatten, strongly_typed
 from telicjax.telic.programs import Limits, enter, n_features_of, spend
+from telicjax.telic.sqp_model import Search
 from telicjax.telic.state import TelicState
 
 
@@ -81,7 +83,7 @@ def nearest_policy(
     if not isinstance(state, TelicState):
         raise TypeError(f"state must be a TelicState, not {type(state).__name__}")
     policy, initial, limits = _arguments(policy, initial, tolerance, max_steps)
-    require_experiences(experiences_of, policy)
+    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(state))
     return _nearest(experiences_of, policy, state, initial, limits, per_step, on_failure)
 
 
@@ -104,7 +106,7 @@ def best_policy(
     require_shape("delta", delta, ())
     policy, _, limits = _arguments(policy, None, tolerance, max_steps)
     limits = limits._replace(valid=limits.valid & require_within("delta", delta, 0, math.inf))
-    require_experiences(experiences_of, policy)
+    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(goal))
     return _best(
         experiences_of, policy, strongly_typed(goal), as_setting(delta), limits, per_step, on_failure
     )
@@ -121,6 +123,7 @@ def goal_complexity_curve(
     require_shape("deltas", deltas, ("D",))
     require_within("deltas", as_float(deltas), 0, math.inf)
     policy, goal = as_parameters(policy), strongly_typed(goal)
+    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(goal))
     return _over_budgets(experiences_of, policy, goal, as_setting(deltas), _as_values(options))
 
 
@@ -134,16 +137,11 @@ def granularity_complexity_curve(
     """`nearest_policy` in `state_of(epsilon)` for each sensitivity (Fig. 5), along a leading axis."""
     require_shape("epsilons", epsilons, ("E",))
     require_within("epsilons", as_float(epsilons), 0, math.inf)
-    states = jax.vmap(state_of)(as_float(epsilons))
-    return _over_states(experiences_of, as_parameters(policy), states, _as_values(options))
-
-
-def require_experiences(experiences_of: Callable[[PyTree], Any], policy: PyTree) -> None:
-    """Raise unless there is a function to call, and the policy passes its own checks."""
-    if not callable(experiences_of):
-        raise TypeError(f"experiences_of must be a function of a policy, not {type(experiences_of).__name__}")
-    for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(policy)):
-        require(lambda xp, x: ~xp.isnan(x), leaf, message="policy holds NaN")
+    policy, states = as_parameters(policy), jax.vmap(state_of)(as_float(epsilons))
+    if not isinstance(states, TelicState):
+        raise TypeError(f"state_of must return a TelicState, not {type(states).__name__}")
+    experiences_of = CurrentExperiences(experiences_of, policy, states.lower.shape[-1])
+    return _over_states(experiences_of, policy, states, _as_values(options))
 
 
 def _arguments(policy: PyTree, initial: Any, tolerance: Any, max_steps: Any) -> tuple[PyTree, PyTree, Limits]:
@@ -183,11 +181,13 @@ def _nearest(
     outcome, shortfall = enter(*fixed, _valid(limits, *fixed[:2]))
     point, multipliers = outcome.state[:2]
     active = (multipliers != 0) | (state.lower == state.upper)
-    bounds = jnp.where(active, jnp.where(multipliers > 0, state.lower, state.upper), 0).astype(start.dtype)
+    bounds = jnp.where(active, family.to_search(jnp.where(multipliers > 0, state.lower, state.upper)), 0)
     program = Program(family, None, bounds, active, jnp.asarray(False), point.metric)
     found = differentiable(program, outcome, point.values[0], point.values[1:], on_failure)
     nearest = flatten(policy)[1](found.x)
-    return NearestPolicy(*outcome[1:], nearest, found.value, found.moments, found.multipliers, shortfall)
+    multipliers = (found.multipliers / family.scale).astype(start.dtype)
+    moments = family.to_user(found.moments)
+    return NearestPolicy(*outcome[1:], nearest, found.value, moments, multipliers, shortfall)
 
 
 @eqx.filter_jit
@@ -204,12 +204,24 @@ def _best(
     delta = delta.astype(family.origin.dtype)
     fixed = detach((family, goal, delta))
     outcome = spend(*fixed, _valid(limits, *fixed[:2]))
+    if isinstance(goal, Goal):
+        outcome = _in_users_units(outcome, *fixed[:2])
     point, active = outcome.state.point, (outcome.state.multipliers != 0) & (delta > 0)
     program = Program(family, goal, jnp.where(active, delta, 0), active, delta == 0, point.metric)
     moments = fixed[0].moments(point.x) if isinstance(goal, TelicState) else point.carry
     found = differentiable(program, outcome, point.values[1], moments, on_failure)
     value = found.value if isinstance(goal, TelicState) else -found.value
-    return BestPolicy(*outcome[1:], flatten(policy)[1](found.x), value, found.complexity, found.moments)
+    best = flatten(policy)[1](found.x)
+    return BestPolicy(*outcome[1:], best, value, found.complexity, family.to_user(found.moments))
+
+
+def _in_users_units(outcome: Outcome[Search], family: Family, goal: Goal) -> Outcome[Search]:
+    """The search for a goal, with its value, residual and price of the budget as the user sees them."""
+    search, unit = outcome.state, family.weigh(goal)[1]
+    value = -goal.value(family.to_user(search.point.carry)).astype(unit.dtype)
+    point = search.point._replace(values=search.point.values.at[0].set(value))
+    search = search._replace(point=point, multipliers=unit * search.multipliers)
+    return outcome._replace(state=search, residual=unit * outcome.residual)
 
 
 @eqx.filter_jit

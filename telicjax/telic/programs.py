@@ -15,6 +15,7 @@ from telicjax.core.status import Status
 from telicjax.telic.family import Family
 from telicjax.telic.goals import Goal
 from telicjax.telic.projection import Projection, project
+from telicjax.telic.softening import follow
 from telicjax.telic.sqp import minimize_within
 from telicjax.telic.sqp_model import Bounds, Point, Search, Shape, precision
 from telicjax.telic.state import TelicState
@@ -27,12 +28,11 @@ class Limits(NamedTuple):
     max_steps: ArrayLike = 500
     valid: Valid = True
 
-    def options(self, dtype: Any) -> dict[str, Any]:
-        """As `minimize_within` takes them."""
-        default = 1e-14 if jnp.finfo(dtype).bits == 64 else 1e-8
-        return self._asdict() | {
-            "tolerance": default if self.tolerance is None else self.tolerance.astype(dtype)
-        }
+    def at(self, share: Array, valid: Array) -> "Limits":
+        """Those of one search along a softened path, on which only the last must be exact."""
+        default = 1e-14 if jnp.finfo(share.dtype).bits == 64 else 1e-8
+        tolerance = default if self.tolerance is None else self.tolerance.astype(share.dtype)
+        return Limits(jnp.maximum(tolerance, jnp.where(share < 1, 1e-5, 0 * share)), self.max_steps, valid)
 
 
 def budget_slack(delta: Array) -> Array:
@@ -50,33 +50,51 @@ def spend(
 ) -> Outcome[Search]:
     """Minimize the score with a complexity of at most `delta` and, if given, staying `inside` a state.
 
-    The point's `carry` is its moments for a `Goal`, and its projection's multipliers for a state.
+    The point's `carry` is its moments for a `Goal`, and its projection's multipliers for a state. A goal's
+    value and all moments are in the search's units.
     """
+
+    def solve(share: Array, start: Array, valid: Array) -> tuple[Outcome[Search], Array]:
+        outcome = _spend(family.softened(share), goal, share * delta, start, limits.at(share, valid), inside)
+        return outcome, outcome.state.initial
+
+    def is_best(outcome: Outcome[Search]) -> Array:
+        arrived = (outcome.status == Status.CONVERGED) & (outcome.state.point.values[0] == 0)
+        return (delta == 0) | (arrived & isinstance(goal, TelicState))
+
+    outcome, initial, _ = follow(solve, family.origin, family.origin, family.gap, limits.valid, is_best)
+    return outcome._replace(state=outcome.state._replace(initial=initial))
+
+
+def _spend(
+    family: Family, goal: Goal | TelicState, delta: Array, start: Array, limits: Limits, inside: Any
+) -> Outcome[Search]:
     dtype, slack = family.origin.dtype, budget_slack(delta)
     rows = jnp.stack([-jnp.inf, delta - 2 * slack, slack, delta])[:, None].astype(dtype)
     if inside is not None:
-        rows = jnp.concatenate([rows, _rows(inside, dtype)], axis=1)
+        rows = jnp.concatenate([rows, _rows(family, inside)], axis=1)
 
     def evaluate(x: Array, carry: Array, with_metric: Array) -> Point:
         if isinstance(goal, TelicState):
             value, gradient, status, carry = _distance(family, goal, x, carry)
         else:
             carry, pull = jax.vjp(family.moments, x)
-            weights, status = -goal.weights.astype(dtype), jnp.int32(Status.CONVERGED)
+            weights, status = -family.weigh(goal)[0], jnp.int32(Status.CONVERGED)
             value, (gradient,) = matmul(carry, weights), pull(weights)
         cost, slope, metric = family.measure(x, with_metric)
         values, jacobian = jnp.stack([value, cost]), jnp.stack([gradient, slope])
         if inside is not None:
-            values, jacobian = map(jnp.concatenate, zip((values, jacobian), _moments(family, x), strict=True))
+            moments, normals = family.sensitivities(x)
+            values, jacobian = jnp.append(values, moments), jnp.vstack([jacobian, normals])
         return Point(x, values, jacobian, metric, status, carry)
 
     outcome = minimize_within(
         evaluate,
-        family.origin,
+        start,
         Bounds(*rows),
         Shape(jnp.sqrt(2 * delta), nonnegative=isinstance(goal, TelicState)),
         carry=jnp.zeros(n_features_of(goal), dtype),
-        **limits._replace(max_steps=jnp.where(delta > 0, limits.max_steps, 1)).options(dtype),
+        **limits._replace(max_steps=jnp.where(delta > 0, limits.max_steps, 1))._asdict(),
     )
     # With no budget the start is the answer, and the one step only evaluates it.
     settled = (delta == 0) & (outcome.status <= Status.NO_PROGRESS)
@@ -89,12 +107,24 @@ def spend(
 def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tuple[Outcome[Search], Array]:
     """Minimize the complexity inside a state. Also gives the least telic distance found on the way in.
 
-    The first phase descends that distance, which has a gradient even where the moments are too small to.
+    The moments and their multipliers are in the search's units.
     """
-    dtype, rows = start.dtype, _rows(state, start.dtype)
+
+    def solve(share: Array, start: Array, valid: Array) -> tuple[Outcome[Search], Array]:
+        return _enter(family.softened(share), state, start, limits.at(share, valid))
+
+    def is_best(outcome: Outcome[Search]) -> Array:
+        return (outcome.status == Status.CONVERGED) & (outcome.state.point.values[0] <= 0)
+
+    return follow(solve, start, family.origin, family.gap, limits.valid, is_best)[::2]
+
+
+def _enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tuple[Outcome[Search], Array]:
+    """The first phase descends the telic distance, which has a gradient where moments are too small to."""
+    dtype, rows = start.dtype, _rows(family, state)
     # Going back toward the origin, a step must not land where the moments have lost their gradient.
     rows = rows.at[3].set(0.3 * Bounds(*rows).violation(family.moments(family.origin)))
-    unbounded = _rows(TelicState(np.full(rows.shape[1], -np.inf)), dtype)
+    unbounded = _rows(family, TelicState(np.full(rows.shape[1], -np.inf)))
 
     def phase(carry: tuple[Array, Array], entering: Array) -> tuple[tuple[Array, Array], Outcome[Search]]:
         def evaluate(x: Array, warm: Array, with_metric: Array) -> Point:
@@ -103,7 +133,7 @@ def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tu
             (value, gradient, status, warm), (moments, normals) = jax.lax.cond(
                 entering,
                 lambda: (_distance(family, state, x, warm), free),
-                lambda: ((cost, slope, jnp.int32(Status.CONVERGED), warm), _moments(family, x)),
+                lambda: ((cost, slope, jnp.int32(Status.CONVERGED), warm), family.sensitivities(x)),
             )
             return Point(x, jnp.append(value, moments), jnp.vstack([gradient, normals]), metric, status, warm)
 
@@ -113,7 +143,7 @@ def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tu
             Bounds(*jnp.where(entering, unbounded, rows)),
             Shape(jnp.where(entering, jnp.inf, 0).astype(dtype), nonnegative=True),
             carry=rows[2],
-            **limits._replace(valid=carry[1]).options(dtype),
+            **limits._replace(valid=carry[1])._asdict(),
         )
         short = outcome.state.point.values[0] > jnp.maximum(precision(dtype), 100 * outcome.residual)
         stuck = entering & short & (outcome.status == Status.CONVERGED)
@@ -126,7 +156,7 @@ def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tu
     _, both = jax.lax.scan(phase, (start, jnp.asarray(limits.valid)), jnp.array([True, False]))
     last = (both.status[0] < Status.INFEASIBLE).astype(jnp.int32)
     outcome = jax.tree.map(lambda leaf: leaf[last], both)
-    return outcome._replace(steps=both.steps.sum()), both.state.point.values[0, 0]
+    return outcome._replace(steps=both.steps.sum(dtype=jnp.int32)), both.state.point.values[0, 0]
 
 
 def n_features_of(goal: Goal | TelicState) -> int:
@@ -138,14 +168,9 @@ def n_features_of(goal: Goal | TelicState) -> int:
     return len(values)
 
 
-def _rows(state: TelicState, dtype: Any) -> Array:
-    zeros = jnp.zeros_like(state.lower)
-    return jnp.stack([state.lower, state.upper, zeros, zeros + jnp.inf]).astype(dtype)
-
-
-def _moments(family: Family, x: Array) -> tuple[Array, Array]:
-    jacobian, moments = jax.jacrev(lambda x: (family.moments(x),) * 2, has_aux=True)(x)
-    return moments, jacobian
+def _rows(family: Family, state: TelicState) -> Array:
+    lower, upper = family.to_search(state.lower), family.to_search(state.upper)
+    return jnp.stack([lower, upper, jnp.zeros_like(lower), jnp.full_like(lower, jnp.inf)])
 
 
 def _distance(family: Family, state: TelicState, x: Array, warm: Array) -> tuple[Array, Array, Array, Array]:

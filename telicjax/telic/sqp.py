@@ -15,6 +15,7 @@ from telicjax.core.linear import matmul
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.status import Status, verdict
+from telicjax.telic.parameters import finite
 from telicjax.telic.saturation import escape_move, judge_escape
 from telicjax.telic.sqp_model import RADIUS, Bounds, Point, Search, Shape, blank_search, plan
 
@@ -42,14 +43,14 @@ def minimize_within(
     def step(old: Search) -> tuple[Search, Array, Array]:
         first, x = old.idle < 0, old.point.x + old.move
         drift = old.drift + jnp.max(jnp.abs(old.move))
-        extent = jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0))
+        extent = jnp.max(jnp.abs(finite(x)))
         stale = first | old.escaping | (drift > 0.25 * jnp.minimum(1, extent))
         new = evaluate(x, old.point.carry, stale)
         usable = jnp.isfinite(new.values).all() & jnp.isfinite(new.jacobian).all()
         usable &= new.status == Status.CONVERGED
         new = new._replace(metric=jnp.where(stale & usable, new.metric, old.point.metric))
 
-        noise = _noise(old, shape)
+        noise = _noise(old, old.penalties, shape)
         safe, lower, gained, shrink = _judge(old, new, bounds, shape, noise)
         harmless, futile, woke = judge_escape(old, new, noise)
         lower, gained = choose(old.escaping, (harmless & ~futile, woke), (lower, gained))
@@ -65,21 +66,32 @@ def minimize_within(
         progress = accept & ((gap < 0.7 * search.record) | gained)
         idle = jnp.where(progress, 0, search.idle + 1)
         size = jnp.abs(value)
-        size = size if shape.nonnegative else jnp.abs(value - search.initial) + eps**0.5 * size
+        if not shape.nonnegative:
+            # Shedding an outlier is a vast gain, beside which all that is left would seem nothing.
+            gain, left = jnp.abs(value - search.initial), size + jnp.abs(search.point.jacobian[0]).sum()
+            size = jnp.minimum(gain, left + eps * gain) + eps**0.5 * size
         target = tolerance * size + 16 * eps**2 * shape.nonnegative
+        noise = _noise(search, jnp.minimum(search.penalties, 2 * jnp.abs(search.multipliers)), shape)
         # Where rounding stops the gap from falling, it is enough that it is below the value's own rounding.
         target = jnp.maximum(target, jnp.where(idle >= _PATIENCE // 5, noise, 0))
         flat = search.feasible & (gap <= target) & (accept | old.escaping)
         failed = old.escaping & ~accept
         escape = escape_move(search, shape, noise + tolerance**0.5 * size / 8, failed * old.move)
         escaping = flat & jnp.any(escape != 0) & ~(failed & futile) & (idle < _PATIENCE - 8)
+        # A model far stiffer than the divergence may only remember an outlier, and so expect too little.
+        price = shape.price(search.multipliers)
+        doubted = flat & ~escaping & (price > 0) & (search.stiffness > 100 * price)
+        doubted &= jnp.abs(value - search.checked) > jnp.maximum(target, noise)
+        fresh = search._replace(moves=0 * search.moves, stiffness=price, move=0 * search.move, checked=value)
+        search, idle = choose(doubted, (fresh, 0), (search, idle))
         search = search._replace(
             idle=idle,
+            noise=noise,
             record=jnp.where(progress, gap, search.record),
             move=jnp.where(escaping, escape, search.move),
             escaping=escaping,
         )
-        status = verdict(flat & ~escaping, stalled=idle >= _PATIENCE)
+        status = verdict(flat & ~escaping & ~doubted, stalled=idle >= _PATIENCE)
         failure = jnp.where(new.status == Status.CONVERGED, Status.INVALID_INPUT, new.status)
         return search, gap, jnp.where(first & ~usable, failure, status)
 
@@ -90,10 +102,10 @@ def _merit(values: Array, bounds: Bounds, penalties: Array) -> Array:
     return values[0] + jnp.sum(penalties * bounds.violation(values[1:]))
 
 
-def _noise(search: Search, shape: Shape) -> Array:
-    """The rounding error of the merit."""
+def _noise(search: Search, prices: Array, shape: Shape) -> Array:
+    """The rounding error of the objective plus the bounded values at these prices."""
     sizes = jnp.abs(search.point.values)
-    total = sizes[0] + jnp.sum(search.penalties * (sizes[1:] + (shape.reach > 0))) + shape.nonnegative
+    total = sizes[0] + jnp.sum(prices * (sizes[1:] + (shape.reach > 0))) + shape.nonnegative
     return 16 * jnp.finfo(sizes.dtype).eps * total
 
 
@@ -115,6 +127,10 @@ def _judge(search: Search, new: Point, bounds: Bounds, shape: Shape, noise: Arra
     # Where that does not suffice, the Lagrangian judges, which is blind to a bound's curvature.
     fall = -matmul(search.weights, new.values - old.values)
     rescued = (search.idle >= _PATIENCE // 8) & (fall > jnp.maximum(noise, search.gap / 4))
+    # Nearly parallel bounds have vast multipliers that cancel, for which a merit function charges in full.
+    pulls = search.multipliers[:, None] * old.jacobian[1:]
+    cancel = jnp.abs(pulls).sum() > 10 * jnp.abs(pulls.sum(0)).sum()
+    rescued |= cancel & (fall > jnp.maximum(noise / 8, -matmul(search.weights, expected - old.values) / 10))
     shrink = jnp.nan_to_num(-slope / (2 * (after - before - slope)), nan=0.2)
     shrink = jnp.clip(jnp.where(excess > 1, jax.lax.rsqrt(1 + excess), shrink), 0.1, 0.5)
     return (excess <= 1) & ~leapt, lower | rescued, gained | rescued, shrink

@@ -11,6 +11,7 @@ from telicjax.core.logspace import safe_divide
 from telicjax.core.quasi_newton import MEMORY, RecentSteps
 from telicjax.core.status import Status
 from telicjax.telic.dual import model_step
+from telicjax.telic.parameters import finite
 
 RADIUS = 2.0
 _WATCHED = 4
@@ -80,8 +81,11 @@ class Search(NamedTuple):
     recent: Array
     initial: Array
     gap: Array
-    feasible: Array
+    noise: Array  # the rounding error of the merit
+    inside: Array  # whether the point meets the bounds,
+    feasible: Array  # and also touches those that it has multipliers on
     record: Array
+    checked: Array  # the objective when the model was last started afresh to confirm an answer
     idle: Array  # steps since the last that made headway, or -1 before the first
     escaping: Bool[Array, ""]  # whether the move is `escape_move`, and not the model's
 
@@ -110,8 +114,11 @@ def blank_search(start: Array, bounds: Bounds, carry: Any) -> Search:
         recent=jnp.zeros((_WATCHED, len(values)), start.dtype),
         initial=0 * one,
         gap=jnp.inf * one,
+        noise=0 * one,
+        inside=jnp.asarray(False),
         feasible=jnp.asarray(False),
         record=jnp.inf * one,
+        checked=jnp.inf * one,
         idle=jnp.int32(-1),
         escaping=jnp.asarray(False),
     )
@@ -129,6 +136,27 @@ def _within(move: Array, plain: Array, radius: Array, metric: Array) -> Array:
     clipped = jnp.where(jnp.abs(moves) <= 1.001 * radius, moves, jnp.clip(plain, -radius, radius)[None])
     harmless = jnp.sum(weights * (moves - clipped) ** 2, 1) <= 1e-3 * jnp.sum(weights * moves**2, 1)
     return clipped[jnp.argmax(harmless)]
+
+
+def _refine(rows: Array, solved: Array, missing: Array, rounding: Array) -> tuple[Array, Array]:
+    """The multipliers and the move that change `rows @ move` by `missing`, where `solved` is each row's move.
+
+    Products of nearly parallel rows round their difference away. Gram-Schmidt on the rows does not.
+    """
+    least = (64 * jnp.finfo(rows.dtype).eps) ** 2 * jnp.sum(rows * solved, 1)
+
+    def eliminate(k: Array, carry: tuple) -> tuple:
+        parts, missing, increase, move = carry
+        rows, solved, mixes = parts
+        overlaps = matmul(rows, solved[k])
+        inverse = jnp.where(overlaps[k] > least[k], 1 / overlaps[k], 0)
+        length = jnp.where(jnp.abs(missing[k]) > rounding[k], missing[k] * inverse, 0)
+        parts = tuple(part - jnp.outer(overlaps * inverse, part[k]) for part in parts)
+        return parts, missing - length * overlaps, increase + length * mixes[k], move + length * solved[k]
+
+    parts = (rows, solved, jnp.eye(len(rows), dtype=rows.dtype))
+    first = (parts, missing, jnp.zeros_like(missing), jnp.zeros_like(rows[0]))
+    return jax.lax.fori_loop(0, len(rows), eliminate, first)[2:]
 
 
 def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
@@ -154,9 +182,12 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     concave = (overlaps <= 0) & (lengths > info.eps)
     sound &= ~(jnp.cumsum(concave[::-1])[::-1] > 0)
     stiffness = search.stiffness / units[0]
-    measured = jnp.where(
-        sound[-1], safe_divide(bends[-1], overlaps[-1]), stiffness / jnp.where(concave[-1], 2, 1)
-    )
+    # The probability of an outlier that is being shed bends far more than anything that will be left.
+    kept = jnp.where(jnp.abs(gradient) < 10 * stiffness * metric, changes[-1], 0)
+    overlap = jnp.sum(moves[-1] * kept)
+    measured = jnp.where(overlap > 0, safe_divide(jnp.sum(kept**2 / metric), overlap), stiffness)
+    measured = jnp.where(stiffness > 0, measured, safe_divide(bends[-1], overlaps[-1]))
+    measured = jnp.where(sound[-1], measured, stiffness / jnp.where(concave[-1], 2, 1))
     stiffness = jnp.where(stiffness > 0, jnp.clip(measured, stiffness / 30, stiffness * 30), measured)
     stiffness = jnp.maximum(stiffness, 0.1 * shape.price(search.multipliers) / units[0])
     # The second term keeps any one parameter from using up the whole trust radius.
@@ -174,6 +205,16 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     lower, upper = jnp.minimum(lower / units[1:], most), jnp.maximum(upper / units[1:], -most)
     increase = model_step(coupling, multipliers, -matmul(rows[1:], solved[0]), lower, upper)
     move = matmul(increase, solved[1:]) - solved[0]
+    if len(multipliers) > 1:
+        pressed = multipliers + increase
+        active = (pressed != 0)[:, None]
+        missing = jnp.where(active[:, 0], jnp.where(pressed > 0, lower, upper) - matmul(rows[1:], move), 0)
+        rounding = 4 * info.eps * (jnp.abs(values[1:]) / units[1:] + 1)
+        extra, further = _refine(active * rows[1:], active * solved[1:], missing, rounding)
+        room = jnp.where((pressed * extra < 0) & (bounds.lower < bounds.upper), -pressed / extra, jnp.inf)
+        share = jnp.minimum(room.min(), 1)
+        increase = jnp.where(room <= share, -multipliers, increase + share * extra)
+        move += share * further
     gap = jnp.abs(jnp.sum(move * (gradient - matmul(increase, rows[1:]))))
     # Giving up a vast multiplier leaves nothing of the objective's own gradient but rounding error.
     gap = (gap + jnp.sum((4 * info.eps * increase) ** 2 * jnp.diagonal(coupling))) * units[0] / 2
@@ -181,7 +222,11 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     multipliers = jnp.where(released, 0, (multipliers + increase) * units[0] / units[1:])
 
     spread = jnp.linalg.norm(rows[1:] / jnp.sqrt(metric)[None], axis=1) * units[1:]
-    slack = precision(values.dtype) * (jnp.abs(values[1:]) + spread)
+    # A rare outlier inflates the standard deviation, but not the mean deviation, which the gradient sums to.
+    sizes = jnp.abs(jacobian[1:])
+    slack = precision(values.dtype) * (jnp.abs(values[1:]) + jnp.minimum(spread, sizes.sum(1)))
+    slack += info.eps * matmul(sizes, jnp.abs(finite(search.point.x)))
+    slack = jnp.where(bounds.slack > 0, bounds.slack, slack)
     # A multiplier on a bound that is not touched shows that there is more to gain.
     facing = jnp.where(multipliers > 0, bounds.lower, jnp.where(multipliers < 0, bounds.upper, values[1:]))
     unused = jnp.abs(values[1:] - facing)
@@ -197,5 +242,6 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
         moves=jnp.where(misled, 0, search.moves),
         stiffness=stiffness * units[0],
         gap=gap,
-        feasible=jnp.all(missed <= jnp.where(bounds.slack > 0, bounds.slack, slack)),
+        inside=jnp.all(bounds.violation(values[1:]) <= slack),
+        feasible=jnp.all(missed <= slack),
     )

@@ -43,7 +43,7 @@ def limits(v):
 COMPILED = [
     *(("policy_search", name) for name in ("_nearest", "_best", "_over_budgets", "_over_states")),
     ("waypoints", "_place"),
-    ("goal_design", "_learn"),
+    ("goal_design", "train"),
     ("learning", "_learn"),
     ("adaptation", "_descend"),
 ]
@@ -87,3 +87,53 @@ def test_a_solver_gives_its_compiled_part_new_values_only_as_arrays(name, monkey
         return structure, [jax.typeof(leaf) if eqx.is_array(leaf) else leaf for leaf in leaves]
 
     assert signature(0.75) == signature(1)
+
+
+ODDS = np.zeros(1)
+
+
+def shifted(log_odds):
+    return coin(log_odds + ODDS[0])
+
+
+class Shifted(eqx.Module):
+    """A user's own kind of experiences, whose methods read a global."""
+
+    log_odds: jax.Array
+
+    def log_partition(self, multipliers):
+        return shifted(self.log_odds).log_partition(multipliers)
+
+    def divergence(self, other):
+        return shifted(self.log_odds).divergence(shifted(other.log_odds))
+
+
+READERS = {
+    "best_policy": lambda: tx.best_policy(shifted, 0.0, tx.Goal(), delta=1),
+    "goal_curve": lambda: tx.goal_complexity_curve(shifted, 0.0, tx.Goal(), [1]),
+    "granularity_curve": lambda: tx.granularity_complexity_curve(shifted, 0.0, tx.TelicState, [1]),
+    "place_waypoints": lambda: tx.place_waypoints(shifted, 0.0, tx.TelicState(1), 1, optax.adam(1.0)),
+    "reachable_states": lambda: tx.reachable_states(shifted, 0.0, [tx.TelicState(1)], delta=1),
+    "learn_goal": lambda: tx.learn_goal(lambda x: shifted(x).moments[0], 0.0, ADAM, steps=2),
+    "learning_rate": lambda: tx.learn_goal(jnp.square, 0.0, optax.adam(float(ODDS[0])), steps=2),
+    "own_kind": lambda: tx.nearest_policy(Shifted, 0.0, tx.TelicState(1)),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_what_a_function_reads_reaches_the_compiled_part_on_each_call(name, monkeypatch):
+    def stop(*arguments):
+        raise Stop(arguments)
+
+    for module, function in (*COMPILED, ("explorer", "_describe")):
+        monkeypatch.setattr(f"telicjax.telic.{module}.{function}", stop)
+
+    def given(value):
+        monkeypatch.setitem(globals(), "ODDS", np.array([value]))
+        with pytest.raises(Stop) as stopped:
+            READERS[name]()
+        return stopped.value.args
+
+    first, same, other = given(0.5), given(0.5), given(2.0)
+    assert eqx.tree_equal(first, same) and not eqx.tree_equal(first, other)
+    assert (jax.tree.structure(first) == jax.tree.structure(other)) == (name != "own_kind")

@@ -14,11 +14,7 @@ CENTRES = [0.2568664, 0.46482323, 0.68645574, 0.87722297]
 TARGET = [tx.TelicState(0.9, 1.0)]
 
 
-TRACES = []
-
-
 def coin(log_odds):
-    TRACES.append(None)
     return tx.FiniteExperiences(jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds])), [0, 1])
 
 
@@ -88,12 +84,12 @@ def test_reachability_of_random_intervals_matches_the_exact_answer(seed):
     recheck(result, delta)
 
 
-def test_bins_are_made_controllable_in_both_directions_without_recompiling():
+def test_bins_are_made_controllable_in_both_directions_without_recompiling(monkeypatch):
     states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.51, 0.54), tx.TelicState(0.9, 0.9)]
     tx.make_controllable(coin, 0.0, TARGET, delta=0.2, epsilon=0.01)
-    before = len(TRACES)
+    monkeypatch.setattr(explorer, "Family", None)  # which any new compilation would call
     result = tx.make_controllable(coin, 0.1, states, delta=0.005, epsilon=0.01)
-    assert result.controllable and sum(result.inserted) > 15 and len(TRACES) == before
+    assert result.controllable and sum(result.inserted) > 15
     assert np.all(np.diff([state.lower[0] for state in result.states]) > 0)
     recheck(result, 0.005, tolerance=1e-8)
 
@@ -102,7 +98,8 @@ def test_lanes_run_side_by_side_as_on_an_accelerator_find_the_same_chains(monkey
     states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.2, 0.24), tx.TelicState(0.9, 1), tx.TelicState(2, 3)]
     asked = []
     monkeypatch.setattr(explorer, "_batch_size", lambda: asked.append(None) or 8)
-    result = tx.make_controllable(lambda x: coin(x), logit(0.1), states, delta=0.1, epsilon=0.02)
+    # A function that differs in what it does, since the same one would reuse an earlier compilation.
+    result = tx.make_controllable(lambda x: coin(x + 0), logit(0.1), states, delta=0.1, epsilon=0.02)
     assert asked and result.reasons[-1] == tx.Reason.INFEASIBLE and all(result.reachable[:-1])
     monkeypatch.undo()
     in_turn = tx.make_controllable(coin, logit(0.1), states, delta=0.1, epsilon=0.02)

@@ -61,6 +61,14 @@ def test_a_loss_alone_is_minimized():
     assert found.converged and found.losses[0] == 25 and np.all(np.diff(found.losses) <= 0)
 
 
+def test_a_steep_start_is_not_taken_for_convergence():
+    def loss(x):
+        return jnp.exp(-20 * x) + (x - 3) ** 2
+
+    found = tx.learn_goal(loss, -1.0, optax.chain(optax.clip(1), optax.sgd(0.1)), steps=200)
+    assert found.converged and found.goal == pytest.approx(3, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("call", "named"),
     [

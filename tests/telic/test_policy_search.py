@@ -115,6 +115,25 @@ def test_the_best_policy_is_a_tilt_and_its_curve_is_concave(dtype):
     assert np.all(np.diff(np.diff(curve.value[:-1]) / np.diff(deltas[:-1])) < 0)
 
 
+BANDIT = tx.Bandit([0.8, 0.3])
+
+
+def pulls(logits):
+    return tx.BanditExperiences(jax.nn.softmax(logits), BANDIT)
+
+
+@pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+def test_a_rebound_global_and_an_arm_that_softmax_rounds_to_zero(dtype, monkeypatch):
+    for wins, share in (([0.8, 0.3], 0.8), ([0.3, 0.95], 0.25 / 0.65)):
+        monkeypatch.setitem(globals(), "BANDIT", tx.Bandit(wins))
+        found = tx.nearest_policy(pulls, jnp.zeros(2), tx.TelicState(0.7))
+        assert found.converged and found.complexity == pytest.approx(binary_kl(share, 0.5), rel=1e-4)
+    for gap in (20, 50, 100, 1000):
+        found = tx.nearest_policy(pulls, jnp.array([gap, 0.0]), tx.TelicState(0.7))
+        expected = binary_kl(share, 0.5) - np.log(2) + (1 - share) * gap
+        assert found.converged and found.complexity == pytest.approx(expected, rel=1e-5)
+
+
 def central_difference(function, x, direction, step=1e-4):
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
@@ -152,6 +171,8 @@ def test_the_second_derivative_in_the_budget():
     ("call", "named"),
     [
         (lambda: tx.best_policy(coin, 0.0, tx.Goal(), delta=-1), "delta"),
+        (lambda: tx.best_policy(coin, lambda x: x, tx.Goal(), delta=1), "closes over"),
+        (lambda: tx.best_policy(jnp.exp, 0.0, tx.Goal(), delta=1), "must return experiences"),
         (lambda: tx.best_policy(coin, np.nan, tx.Goal(), delta=1), "policy"),
         (lambda: tx.best_policy(coin, 0.0, tx.Goal([1, 1]), delta=1), "features"),
         (lambda: tx.nearest_policy(coin, 0.0, tx.TelicState(0.7), initial=np.zeros(2)), "initial"),
@@ -159,5 +180,5 @@ def test_the_second_derivative_in_the_budget():
     ],
 )
 def test_bad_input_is_named(call, named):
-    with pytest.raises(ValueError, match=named):
+    with pytest.raises((ValueError, TypeError), match=named):
         call()
