@@ -1,5 +1,6 @@
 """Uniform numbers in bulk."""
 
+import functools
 import math
 
 import jax
@@ -10,13 +11,23 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
+def threefry_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A key of JAX's default kind from any other, since under `vmap` `rbg` reads only one lane's key."""
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError(f"key must be one key, not an array of shape {list(words.shape[:-1])}")
+    if len(words) == 2:
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl="threefry2x32"))
+
+
 def uniforms(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "..."]:
     """Up to 2³² numbers in [0, 1), which in float32 are those of `jax.random.uniform`; float64 gets 32 bits.
 
     On a CPU JAX runs the same cipher as a loop over whole arrays, several times more slowly.
     """
     counts = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    words = _threefry(jax.random.key_data(key)[-2:], counts)
+    words = _threefry(jax.random.key_data(threefry_key(key)), counts)
     bits = min(jnp.finfo(dtype).nmant, 32)
     return (words >> (32 - bits)).astype(dtype) * 2.0**-bits
 

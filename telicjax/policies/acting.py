@@ -10,11 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from telicjax.core.checks import require_count, require_shape
+from telicjax.core.checks import as_float, require_count, require_shape
 from telicjax.policies.distributions import AbstractCategorical, Categorical, Normal, TableRow, thresholds
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
+
+ActionSpace = int | tuple[int, ...]
+"""A number of actions, or the shape of a continuous one."""
 
 
 class AbstractPolicy(eqx.Module):
@@ -113,8 +116,20 @@ def acting_in(policy: Any, env: Any, decisions: int, contexts: tuple[int, ...] =
     ):
         return _Legal(as_policy(policy), env.legal)
     table = tabulate(policy, *shape)
-    require_shape("policy", table.logits, (*shape, env.n_actions))
+    require_actions("policy", table.logits.shape[-1], env.n_actions, "the environment")
     return _Table(table.log_probs_within(env.legal))
+
+
+def require_actions(name: str, found: ActionSpace, wanted: ActionSpace, owner: str) -> None:
+    """Raise unless two action spaces are the same."""
+
+    def described(space: ActionSpace) -> str:
+        if isinstance(space, tuple):
+            return f"continuous actions of shape {list(space)}"
+        return f"{space} numbered actions"
+
+    if found != wanted:
+        raise ValueError(f"{name} has {described(found)}, but {owner} has {described(wanted)}")
 
 
 def _has_memory(policy: AbstractPolicy, parts: int) -> bool:
@@ -161,7 +176,10 @@ class _Function(AbstractPolicy):
 
     def __call__(self, observation: PyTree, memory: PyTree = None) -> Any:
         output = self.function(observation)
-        return output if hasattr(output, "log_prob") else Categorical.from_logits(jnp.asarray(output))
+        if hasattr(output, "log_prob"):
+            return output
+        require_shape("the logits that policy returns", output, ("A",))
+        return Categorical.from_logits(as_float(output))
 
 
 class _Legal(AbstractPolicy):
@@ -170,7 +188,7 @@ class _Legal(AbstractPolicy):
 
     def __call__(self, observation: PyTree, memory: PyTree = None) -> Categorical:
         log_probs = _log_probs(self.policy(observation, memory))
-        require_shape("policy's output", log_probs, self.legal.shape[1:])
+        require_actions("policy", len(log_probs), self.legal.shape[1], "the environment")
         return Categorical.from_logits(
             jnp.where(self.legal[jax.tree.leaves(observation)[-1]], log_probs, -jnp.inf)
         )

@@ -6,8 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from telicjax.core.boundary import log_of_probs
 from telicjax.core.checks import Valid, as_float, require, require_distribution, require_shape
-from telicjax.core.logspace import log_normalize, safe_log
+from telicjax.core.logspace import log_normalize
 
 
 class TabularPolicy(eqx.Module):
@@ -33,9 +34,9 @@ class TabularPolicy(eqx.Module):
 
     @classmethod
     def from_probs(cls, probs: Float[ArrayLike, "*G S A"]) -> Self:
-        """From action probabilities; zeros stay zero."""
+        """From action probabilities; zeros stay zero, and a derivative in one of them is NaN."""
         probs = as_float(probs)
-        return cls(jnp.where(require_distribution("probs", probs), safe_log(probs), jnp.nan))
+        return cls(jnp.where(require_distribution("probs", probs), log_of_probs(probs), jnp.nan))
 
     @property
     def log_probs(self) -> Float[Array, "*G S A"]:

@@ -14,30 +14,39 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from telicjax.core.checks import as_float, as_setting, require_count
+from telicjax.core.checks import as_float, as_setting, require_count, require_key
+from telicjax.core.information import relative_entropy
 from telicjax.core.linear import matmul
-from telicjax.core.logspace import log_normalize, normalize, safe_divide, weighted
+from telicjax.core.logspace import log_normalize, normalize, safe_divide, safe_log, weighted
 from telicjax.core.loop import choose
+from telicjax.core.optimizers import Optimizer
+from telicjax.core.random import threefry_key
 from telicjax.core.status import AbstractResult, Status, bare
+from telicjax.policies.snapshots import parametrized, snapshot
 from telicjax.telic.automaton import Automaton
+from telicjax.telic.evidence import Evidence, examine, margin_penalty
 from telicjax.telic.experiences import precision_of
-from telicjax.telic.learning import LearnedPolicy
+from telicjax.telic.finite import FiniteExperiences
+from telicjax.telic.learning import NEAR, LearnedPolicy, on_this_batch
 from telicjax.telic.parameters import strongly_typed
 from telicjax.telic.projection import Projection, project
-from telicjax.telic.rollouts import Rollouts, World, require_sampling
-from telicjax.telic.sampled import SampledExperiences, as_features, remembering
+from telicjax.telic.rollouts import Rollouts, Stage, World, require_sampling
+from telicjax.telic.sampled import SampledExperiences, as_features, of_episodes, remembering
 from telicjax.telic.scores import log_probability
 from telicjax.telic.state import TelicState
 
 _ELITE_SHARE = 0.1
 _ROUNDING = 1e-4
+_GRACE = 8
+# A proposal that fails every other batch passes this many in a row once in a thousand runs.
+_REPEATS = 10
 Progress = Callable[[Rollouts], Float[ArrayLike, ""]]
 
 
 class AdaptedProposal(AbstractResult):
-    """A proposal for `SampledExperiences`. The status is that of projecting one more batch drawn with it.
+    """A proposal for `SampledExperiences`. It has converged if fresh batches drawn with it can be projected.
 
-    `residual` is that projection's standard error.
+    `residual` is the standard error of one such projection.
 
     Attributes:
         proposal: the last proposal.
@@ -60,22 +69,24 @@ def learn_from_rollouts(
     steps: int,
     n_samples: int = 512,
     progress: Progress | None = None,
-    tolerance: ArrayLike = 1e-5,
+    tolerance: ArrayLike | None = None,
 ) -> LearnedPolicy:
     """Descend the sampled telic distance, going on while samples are too few, where `learn_policy` stops.
 
     The first four arguments are those of `SampledExperiences`. `progress` scores one episode, higher for
     nearer the state, and guides learning until the state is first seen; by default the features do, or the
-    stages of a temporal goal. Descent stops once a batch is within `tolerance` nats of the state, so the
-    policy is in it only within sampling error. `distances` is NaN where samples were too few. The result has
-    no derivative.
+    stages of a temporal goal. `distances` is NaN where samples were too few. The result has no derivative.
+
+    Descent aims a little inside the state, and has converged once a test on fresh episodes shows the policy
+    to be in it. Samples cannot show that of an equality or of a goal such as "always", which are met within
+    0.002 nats a feature. With a `tolerance`, descent stops once the distance is shown to be within that.
+    `residual` is an upper confidence bound on the distance.
     """
-    task = _task(env, features, horizon, state, n_samples, progress)
-    settings = optimizer, require_count("steps", steps, 0), as_setting(tolerance), key
-    policy, last, history, taken = _descend(None, strongly_typed(policy), task, *settings)
-    short = (last.status == Status.CONVERGED) & (last.distance > tolerance)
-    status = jnp.where(short, Status.STEP_LIMIT, last.status).astype(jnp.int32)
-    return LearnedPolicy(status, last.distance, taken, policy, history.distance)
+    task = env, features, horizon, state, n_samples, progress
+    policy, last, history, evidence, taken = _train(None, policy, task, optimizer, steps, tolerance, key)
+    status = jnp.where(last.status == Status.CONVERGED, Status.STEP_LIMIT, last.status)
+    status = jnp.where(evidence.shown, Status.CONVERGED, status).astype(jnp.int32)
+    return LearnedPolicy(status, evidence.bound, taken, policy, history.distance)
 
 
 def adapt_proposal(
@@ -97,10 +108,11 @@ def adapt_proposal(
     The arguments are those of `learn_from_rollouts`. The proposal starts as `proposal`, or else as the
     policy, and may have a memory that the policy lacks. It cannot change the environment's luck.
     """
-    task = _task(env, features, horizon, state, n_samples, progress)
-    start = strongly_typed(policy if proposal is None else proposal)
-    settings = optimizer, require_count("steps", steps, 0), as_setting(-math.inf), key
-    proposal, last, history, taken = _descend(policy, start, task, *settings)
+    task, start = (
+        (env, features, horizon, state, n_samples, progress),
+        policy if proposal is None else proposal,
+    )
+    proposal, last, history, _, taken = _train(policy, start, task, optimizer, steps, None, key)
     return AdaptedProposal(last.status, last.error, taken, proposal, history.effective)
 
 
@@ -111,6 +123,7 @@ class _Task(NamedTuple):
     state: TelicState
     n_samples: int
     progress: Progress | None
+    stages: Callable[[Rollouts], Array] | None
 
 
 class _Batch(NamedTuple):
@@ -120,62 +133,156 @@ class _Batch(NamedTuple):
     effective: Array
 
 
-def _task(
-    env: World, features: Any, horizon: int, state: TelicState, n_samples: int, progress: Progress | None
-) -> _Task:
+def _train(
+    policy: PyTree,
+    given: PyTree,
+    task: tuple,
+    optimizer: Any,
+    steps: int,
+    tolerance: Any,
+    key: Array,
+) -> tuple[PyTree, _Batch, _Batch, Evidence, Array]:
+    """Train `given` as the proposal for the policy, or as the policy itself if that is `None`."""
+    env, features, horizon, state, n_samples, progress = task
     horizon, n_samples = require_sampling(env, horizon, n_samples, least=4)
     if progress is not None and not callable(progress):
         raise ValueError("progress must be a function of one episode")
-    return _Task(env, as_features(features, env), horizon, state, n_samples, progress)
+    features, stage = as_features(features, env), Stage(env)
+    learner = strongly_typed(remembering(given, features))
+    parameters, build = parametrized(learner, stage.observation)
+    if not any(leaf.size for leaf in jax.tree.leaves(parameters)):
+        raise ValueError(
+            f"{'policy' if policy is None else 'proposal'} holds no floating-point array to learn. "
+            "Keep its parameters in an equinox module or an equinox.Partial, not in a closure"
+        )
+    actor = (
+        build(parameters) if policy is None else snapshot(remembering(policy, features), stage.observation)
+    )
+    stages = eqx.Partial(Automaton.progress, features) if isinstance(features, Automaton) else None
+    measure, progress, stages = (of_episodes(f, stage, actor, horizon) for f in (features, progress, stages))
+    task = _Task(stage.world(actor), measure, horizon, state, n_samples, progress, stages)
+    tolerance = None if tolerance is None else as_setting(tolerance)
+    settings = Optimizer(optimizer, parameters), require_count("steps", steps, 0), tolerance, require_key(key)
+    parameters, *outcome = _descend(None if policy is None else actor, parameters, build, task, *settings)
+    trained = eqx.combine(parameters, learner)
+    return trained if type(trained) is type(given) else trained.policy, *outcome  # pyright: ignore[reportReturnType]
 
 
 @eqx.filter_jit
 def _descend(
-    policy: PyTree, learner: PyTree, task: _Task, optimizer: Any, steps: int, tolerance: Array, key: Array
-) -> tuple[PyTree, _Batch, _Batch, Array]:
-    """Train the learner as the proposal for the policy, or as the policy itself if that is `None`."""
-    parameters, fixed = eqx.partition(learner, eqx.is_inexact_array)
+    policy: PyTree,
+    first: PyTree,
+    build: Callable[[PyTree], Any],
+    task: _Task,
+    optimizer: Optimizer,
+    steps: int,
+    tolerance: Array | None,
+    key: Array,
+) -> tuple[PyTree, _Batch, _Batch, Evidence, Array]:
+    key = threefry_key(key)
+
+    def whole(parameters: PyTree) -> PyTree:
+        """Infinite logits are kept from the optimizer, which may subtract or shrink parameters."""
+        return jax.tree.map(lambda now, old: jnp.where(jnp.isinf(old), old, now), parameters, first)
 
     def update(carry: tuple) -> tuple:
-        parameters, memory, history, step, _ = carry
-        learner = eqx.combine(parameters, fixed)
-        sampled = SampledExperiences(
-            learner if policy is None else policy,
-            *task[:3],
-            key=jax.random.fold_in(key, step),
-            n_samples=task.n_samples,
-            proposal=None if policy is None else learner,
-        )
+        parameters, memory, history, evidence, grace, trip, _ = carry
+        learner, step = build(whole(parameters)), jnp.minimum(trip, steps)
+        actors = {"policy": learner} if policy is None else {"policy": policy, "proposal": learner}
+
+        def draw(key: Array) -> SampledExperiences:
+            return SampledExperiences(
+                env=task.env,
+                features=task.features,
+                horizon=task.horizon,
+                key=key,
+                n_samples=task.n_samples,
+                **actors,
+            )
+
+        def log_probs(parameters: PyTree) -> Array:
+            return log_probability(build(whole(parameters)), task.env, sampled.rollouts)
+
+        sampled = draw(jax.random.fold_in(key, trip))
         result = project(sampled, task.state)
-        shift = _shift(sampled, result, task)
-        if policy is not None:
-            # The proposal's own episodes have a mean score of 0, and so serve as the baseline.
-            gains, own = normalize(jnp.maximum(shift, 0)), jnp.arange(task.n_samples) >= task.n_samples // 2
-            shift = gains - gains.sum() * normalize(own.astype(gains.dtype))
+        distance = bare(result.distance, result.status)
+        if policy is None:
+            seen = jnp.where(result.effective_samples > 0, result.distance, jnp.nan)
+            fresh = jax.random.fold_in(key, ~trip)
+            evidence = examine(
+                evidence, sampled, seen, draw, task.state, tolerance, step=step, steps=steps, key=fresh
+            )
+            distance, again = jnp.where(evidence.shown, evidence.distance, distance), False
+        else:
+            marginal = result.converged & (result.effective_samples < 4 * sampled.min_effective)
+            again = marginal & (trip + 1 < steps + _REPEATS)
+        batch = _Batch(result.status, distance, result.standard_error, result.effective_samples)
+        running = (step < steps) & ~evidence.shown & (result.status != Status.INVALID_INPUT)
 
-        def loss(parameters: PyTree) -> Array:
-            actor = remembering(eqx.combine(parameters, fixed), task.features)
-            return -jnp.sum(weighted(shift, log_probability(actor, task.env, sampled.rollouts)))
-
-        batch = _Batch(
-            result.status,
-            bare(result.distance, result.status),
-            result.standard_error,
-            result.effective_samples,
+        # Just after a batch near the state, one that cannot meet it has only missed some rare luck.
+        met = result.effective_samples > 0
+        grace = jnp.where(met, _GRACE * (result.distance <= NEAR), jnp.maximum(grace - 1, 0)).astype(
+            jnp.int32
         )
-        running = (step < steps) & ~(batch.distance <= tolerance) & (batch.status != Status.INVALID_INPUT)
-        changes, new_memory = optimizer.update(jax.grad(loss)(parameters), memory, parameters)
-        moved = optax.apply_updates(parameters, changes), new_memory
-        parameters, memory = choose(running, moved, (parameters, memory))
-        history = jax.tree.map(lambda past, now: past.at[step].set(now.astype(past.dtype)), history, batch)
-        return parameters, memory, history, step + running, running
+        loss, now = _loss(sampled, result, task), log_probs(parameters)
 
+        def searched(parameters: PyTree) -> Array:
+            return loss(jnp.where(now > -jnp.inf, log_probs(parameters) - now, 0))
+
+        value, slopes = jax.value_and_grad(loss)(jnp.zeros_like(now))
+        # Through the slopes, only an optimizer that searches needs the episodes' probabilities themselves.
+        gradient = jax.grad(lambda p: jnp.sum(weighted(slopes, log_probs(p))))(parameters)
+        moved = optimizer.step(parameters, on_this_batch(memory, searched), value, gradient, searched)
+        parameters, memory = choose(running & (met | (grace == 0)), moved, (parameters, memory))
+        history = jax.tree.map(lambda past, now: past.at[step].set(now.astype(past.dtype)), history, batch)
+        return parameters, memory, history, evidence, grace, trip + (running | again), running | again
+
+    parameters = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), first)
     blank = jnp.zeros(steps + 1, precision_of(parameters))
-    history = _Batch(blank.astype(jnp.int32), blank, blank, blank)
-    start = (parameters, optimizer.init(parameters), history, jnp.int32(0), jnp.bool_(True))
-    parameters, _, history, taken, _ = jax.lax.while_loop(lambda carry: carry[-1], update, start)
+    history, evidence = (
+        _Batch(blank.astype(jnp.int32), blank, blank, blank),
+        Evidence.none(task.state, blank.dtype),
+    )
+    start = (
+        parameters,
+        optimizer.init(parameters),
+        history,
+        evidence,
+        jnp.int32(0),
+        jnp.int32(0),
+        jnp.bool_(True),
+    )
+    parameters, _, history, evidence, _, trips, _ = jax.lax.while_loop(lambda carry: carry[-1], update, start)
+    taken = jnp.minimum(trips, steps)
     history = jax.tree.map(lambda past: past[jnp.minimum(jnp.arange(steps + 1), taken)], history)
-    return eqx.combine(parameters, fixed), jax.tree.map(lambda past: past[-1], history), history, taken
+    return whole(parameters), jax.tree.map(lambda past: past[-1], history), history, evidence, taken
+
+
+def _loss(sampled: SampledExperiences, result: Projection, task: _Task) -> Callable[[Array], Array]:
+    """The learner's divergence from the favored episodes, given the change in their log-probabilities."""
+    samples, shift = sampled.samples, _shift(sampled, result, task)
+    size, seen = len(shift), result.effective_samples > 0
+    if sampled.groups == 1:
+        own, favored = samples.probs, shift + samples.probs
+        value = result.distance
+    else:
+        # The proposal's own episodes have a mean score of 0, and so serve as the baseline.
+        favored = normalize(jnp.maximum(shift, 0))
+        own = favored.sum() * normalize((jnp.arange(size) >= size // 2).astype(favored.dtype))
+        # The policy's weight and the proposal's sum to 2.
+        proposed = normalize(jnp.maximum(2 - jnp.exp(sampled.log_weights), jnp.finfo(own.dtype).eps))
+        value = relative_entropy(safe_log(favored), jnp.log(proposed))
+    # No batch that meets the state is further than this, so first meeting it counts as progress.
+    value = jnp.where(seen, value, math.log(size))
+
+    def loss(change: Array) -> Array:
+        total = value + jnp.sum(weighted(own, jnp.expm1(change)) - weighted(favored, change))
+        if sampled.groups > 1:
+            return total
+        moved = FiniteExperiences(log_normalize(samples.log_probs + change), samples.features)
+        return total + jnp.where(seen, margin_penalty(moved, task.state, samples), 0)
+
+    return loss
 
 
 def _shift(sampled: SampledExperiences, result: Projection, task: _Task) -> Float[Array, " N"]:
@@ -201,11 +308,7 @@ def _scores(sampled: SampledExperiences, probs: Array, task: _Task) -> Float[Arr
         if scores.size != len(probs):
             raise ValueError(f"progress must give one number per episode, not shape {scores.shape[1:]}")
         return scores.reshape(-1)
-    graded = (
-        jax.vmap(task.features.progress)(sampled.rollouts)
-        if isinstance(task.features, Automaton)
-        else sampled.features
-    )
+    graded = sampled.features if task.stages is None else jax.vmap(task.stages)(sampled.rollouts)
     mean = matmul(probs, sampled.features)
     direction = (mean < task.state.lower).astype(mean.dtype) - (mean > task.state.upper)
     return matmul(graded, safe_divide(direction, jnp.ptp(graded, axis=0)))

@@ -1,17 +1,20 @@
 """Sampled episodes of any policy, in a finite environment or a simulator, and their probabilities."""
 
-from typing import Any
+import math
+from typing import Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from telicjax.core.checks import require_count
+from telicjax.core.checks import require_count, require_key
 from telicjax.core.implicit import detach
-from telicjax.core.random import uniforms
-from telicjax.policies.acting import acting_in
+from telicjax.core.random import threefry_key, uniforms
+from telicjax.core.tracing import traced
+from telicjax.policies.acting import ActionSpace, acting_in, require_actions
 from telicjax.policies.distributions import AbstractCategorical, entry, pick, thresholds
+from telicjax.policies.snapshots import decide, snapshot
 from telicjax.telic.scores import policy_score
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
@@ -19,6 +22,7 @@ from telicjax.worlds.simulator import Simulator
 
 MAX_DECISIONS = 2**30
 World = Environment | Simulator
+_KEY = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
 
 
 class Rollouts(eqx.Module):
@@ -66,7 +70,65 @@ def rollout(policy: Any, env: World, horizon: int, *, key: PRNGKeyArray, n_sampl
     >>> rollout(TabularPolicy.uniform(25, 4), env, 10, key=jax.random.key(0), n_samples=3).states.shape
     (3, 11)
     """
-    return _rollout(policy, env, *require_sampling(env, horizon, n_samples), key)
+    sizes = require_sampling(env, horizon, n_samples)
+    stage = Stage(env)
+    policy = snapshot(policy, stage.observation)
+    return _rollout(policy, stage.world(policy), *sizes, require_key(key))
+
+
+class Stage:
+    """An environment's functions as they behave now, and the shapes of what a policy sees and does in it."""
+
+    def __init__(self, env: World) -> None:
+        self._env = env
+        self._state = self.observation = jax.ShapeDtypeStruct((), jnp.int32)
+        if isinstance(env, Simulator):
+            self._reset = traced(lambda key: jax.tree.map(jnp.asarray, env.reset(key)), _KEY)
+            observe, self._state = env.observe or (lambda state: state), self._reset.output
+            self._observe = traced(lambda state: jax.tree.map(jnp.asarray, observe(state)), self._state)
+            self.observation = self._observe.output
+
+    def world(self, policy: Any) -> World:
+        """The environment as compiled code takes it, for a snapshot of a policy."""
+        env = self._env
+        if isinstance(env, Environment):
+            return env
+        if env.action_space is not None:
+            found, wanted = action_space(policy, env, self.observation), env.action_space
+            # A number serves for a vector of one component.
+            alike = all(isinstance(x, tuple) and math.prod(x) == 1 for x in (found, wanted))
+            require_actions("policy", wanted if alike else found, wanted, "the environment")
+        action = _first_decision(policy, env, self.observation)[1]
+        step = traced(eqx.Partial(_checked_step, env.step), _KEY, self._state, action)
+        return Simulator(self._reset, step, self._observe)
+
+    def episode(self, policy: Any, horizon: int) -> Rollouts:
+        """The shapes of one episode."""
+
+        def over(steps: int, tree: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((steps, *x.shape), x.dtype), tree)
+
+        _, action, log_prob = _first_decision(policy, self._env, self.observation)
+        flag: Any = jax.ShapeDtypeStruct((), bool)
+        states, observations = over(horizon + 1, (self._state, self.observation))
+        return Rollouts(states, observations, over(horizon, action), over(horizon, flag), flag, log_prob)
+
+
+def action_space(policy: Any, env: World | None, observation: PyTree) -> ActionSpace:
+    """That of a snapshot of a policy, given the shapes of an observation."""
+    choice, action, _ = _first_decision(policy, env, observation)
+    if isinstance(choice, AbstractCategorical):
+        return eqx.filter_eval_shape(lambda choice: choice.log_probs, choice).shape[-1]
+    return sum((leaf.shape for leaf in jax.tree.leaves(action)), ())
+
+
+def _first_decision(policy: Any, env: World | None, observation: PyTree) -> tuple[Any, PyTree, Any]:
+    return eqx.filter_eval_shape(_decide, policy, env if isinstance(env, Environment) else None, observation)
+
+
+@eqx.filter_jit
+def _decide(policy: Any, env: Environment | None, observation: PyTree) -> tuple[Any, PyTree, Array]:
+    return decide(acting_in(policy, env, 0), observation)
 
 
 def require_sampling(env: World, horizon: int, n_samples: int, least: int = 1) -> tuple[int, int]:
@@ -87,14 +149,14 @@ def _rollout(policy: Any, env: World, horizon: int, n_samples: int, key: PRNGKey
 
 
 def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray) -> Rollouts:
-    """Episodes that carry no derivative."""
-    world_key, action_key = jax.random.split(key)
+    """Episodes that carry no derivative, from a `snapshot` of a policy in a `Stage`'s world."""
+    world_key, action_key = jax.random.split(threefry_key(key))
     actor = acting_in(detach(policy), env, horizon * size)
     finite = isinstance(env, Environment)
     (reset, move, observe), luck = (
         _finite(detach(env), world_key, (horizon + 1, size))
         if finite
-        else _simulated(env, world_key, (horizon + 1, size))
+        else ((env.reset, env.step, cast(Any, env.observe)), jax.random.split(world_key, (horizon + 1, size)))
     )
 
     def begin(luck: Any) -> tuple:
@@ -145,10 +207,7 @@ def _constant(rollouts: Rollouts) -> Rollouts:
 
 @_constant.def_jvp
 def _constant_jvp(primals: tuple, tangents: tuple) -> tuple:
-    raise ValueError(
-        "a Simulator, or a policy that closes over its parameters, cannot be differentiated: samples "
-        "alone do not give that derivative. Keep a policy's parameters in its module or in an equinox.Partial"
-    )
+    raise ValueError("a Simulator cannot be differentiated: samples alone do not give that derivative")
 
 
 def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
@@ -165,20 +224,14 @@ def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tupl
     return (lambda luck: pick(starts, 0, luck), move, lambda state: state), jnp.broadcast_to(luck, shape)
 
 
-def _simulated(env: Simulator, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
-    def move(key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
-        outcome = env.step(key, state, action)
-        if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != 1:
-            raise ValueError("step must return (next state, done), where done is one boolean")
-        arrival = jax.tree.map(jnp.asarray, outcome[0])
-        if _layout(arrival) != _layout(state):
-            raise ValueError(f"step returns a state of {_layout(arrival)}, but reset one of {_layout(state)}")
-        return arrival, jnp.reshape(outcome[1], ()).astype(bool)
-
-    def reset(key: PRNGKeyArray) -> PyTree:
-        return jax.tree.map(jnp.asarray, env.reset(key))
-
-    return (reset, move, env.observe or (lambda state: state)), jax.random.split(key, shape)
+def _checked_step(step: Any, key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
+    outcome = step(key, state, action)
+    if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != 1:
+        raise ValueError("step must return (next state, done), where done is one boolean")
+    arrival = jax.tree.map(jnp.asarray, outcome[0])
+    if _layout(arrival) != _layout(state):
+        raise ValueError(f"step returns a state of {_layout(arrival)}, but reset one of {_layout(state)}")
+    return arrival, jnp.reshape(outcome[1], ()).astype(bool)
 
 
 def _layout(state: PyTree) -> PyTree:

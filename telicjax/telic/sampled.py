@@ -15,19 +15,24 @@ from telicjax.core.checks import (
     as_setting,
     require,
     require_finite,
+    require_key,
     require_shape,
     require_within,
 )
 from telicjax.core.implicit import detach
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, logsumexp, safe_divide, weighted
+from telicjax.core.random import threefry_key
 from telicjax.core.status import Status
+from telicjax.core.tracing import traced
+from telicjax.policies.acting import AbstractConditionedPolicy, require_actions
+from telicjax.policies.snapshots import runs_users_code, snapshot
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.automaton import Automaton, is_goals
 from telicjax.telic.conditioned import AutomatonPolicy
 from telicjax.telic.experiences import AbstractExperiences, Reliability, Standard
 from telicjax.telic.finite import FiniteExperiences
-from telicjax.telic.rollouts import Rollouts, World, require_sampling, simulate
+from telicjax.telic.rollouts import Rollouts, Stage, World, action_space, require_sampling, simulate
 from telicjax.telic.scores import environment_score, log_probability, policy_score, replay
 from telicjax.worlds.environment import Environment
 
@@ -44,6 +49,7 @@ class SampledExperiences(AbstractExperiences):
     and so has one that no weighting of the samples can meet.
 
     Attributes:
+        policy: as it acted when the episodes were drawn, whatever its functions have read since.
         rollouts: the episodes, whose `log_probs` are those with which they were drawn.
         features: each episode's.
         log_weights: the log-ratio of each episode's probability under the policy to that.
@@ -77,9 +83,16 @@ class SampledExperiences(AbstractExperiences):
             raise ValueError(f"n_samples must be even with a proposal, not {n_samples}")
         require_within("min_effective", min_effective, 0, math.inf)
         features = as_features(features, env)
-        self.policy, proposal = (remembering(p, features) for p in (policy, proposal))
+        stage = Stage(env)
+        self.policy, proposal = (
+            snapshot(remembering(p, features), stage.observation) for p in (policy, proposal)
+        )
+        if proposal is not None:
+            _require_same_actions("proposal", proposal, self.policy, env, stage.observation)
+        env = stage.world(self.policy)
+        features = of_episodes(features, stage, self.policy, horizon)
         self.rollouts, self.features, self.log_weights = _draw(
-            self.policy, proposal, env, features, horizon, n_samples, key
+            self.policy, proposal, env, features, horizon, n_samples, require_key(key)
         )
         self.env = env if isinstance(env, Environment) else None
         self.tilt, self.min_effective = None, as_float(as_setting(min_effective))
@@ -101,7 +114,9 @@ class SampledExperiences(AbstractExperiences):
 
         Unlike new samples these vary smoothly with the policy, as line searches and finite differences need.
         """
-        return _reweighted(self, policy)
+        if isinstance(self.policy, AbstractConditionedPolicy) and _has_contexts(policy):
+            policy = eqx.tree_at(lambda outer: outer.policy, self.policy, policy)
+        return _reweighted(self, snapshot(policy, _observation(self.rollouts)))
 
     def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
         return self.samples.log_partition(multipliers)
@@ -127,8 +142,9 @@ class SampledExperiences(AbstractExperiences):
         gains = jnp.maximum(shift, 0)
         effective = jnp.minimum(_effective(after), jnp.where(gains.any(), _effective(gains), jnp.inf))
         parts = shift.reshape(self.groups, -1)
-        # The second term is the error on the state's edge, where the first-order one vanishes.
-        variance = jnp.sum((parts - parts.mean(1, keepdims=True)) ** 2) + self.n_features / (2 * effective**2)
+        # The first-order error vanishes on the state's edge. Five times the second covers a mean that is off
+        # by 4.5 of its own errors there, or failures so rare that ten were expected and none was seen.
+        variance = jnp.sum((parts - parts.mean(1, keepdims=True)) ** 2) + 4 * self.n_features / effective**2
         unseen, invalid = status == Status.INFEASIBLE, status == Status.INVALID_INPUT
         few = unseen | (~invalid & ~(effective >= self.min_effective * (1 - 1e-4)))
         return Reliability(
@@ -158,11 +174,31 @@ def as_features(features: Any, env: World) -> Callable[[Rollouts], Any]:
     return eqx.Partial(_summed_over_steps, table)
 
 
+def of_episodes(function: Any, stage: Stage, policy: Any, horizon: int) -> Any:
+    """A function of one episode as compiled code takes it."""
+    if not runs_users_code(function):
+        return function
+    return traced(lambda episode: jnp.asarray(function(episode)), stage.episode(policy, horizon))
+
+
 def remembering(policy: Any, features: Any) -> Any:
     """A table with one more axis has the memory of the goals' automaton, as in `TemporalExperiences`."""
-    if isinstance(policy, TabularPolicy) and policy.logits.ndim == 3 and isinstance(features, Automaton):
+    if _has_contexts(policy) and isinstance(features, Automaton):
         return AutomatonPolicy(policy, features)  # pyright: ignore[reportCallIssue]
     return policy
+
+
+def _has_contexts(policy: Any) -> bool:
+    return isinstance(policy, TabularPolicy) and policy.logits.ndim == 3
+
+
+def _observation(rollouts: Rollouts) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), rollouts.observations)
+
+
+def _require_same_actions(name: str, other: Any, policy: Any, env: World | None, observation: Any) -> None:
+    found, wanted = (action_space(p, env, observation) for p in (other, policy))
+    require_actions(name, found, wanted, "the policy that is sampled")
 
 
 def _summed_over_steps(table: Array, episode: Rollouts) -> Array:
@@ -183,7 +219,7 @@ def _draw(
         rollouts = simulate(policy, env, horizon, size, key)
         own = rollouts.log_probs
     else:
-        pairs = zip((policy, proposal), jax.random.split(key), strict=True)
+        pairs = zip((policy, proposal), jax.random.split(threefry_key(key)), strict=True)
         ours, theirs = (simulate(actor, env, horizon, size // 2, key) for actor, key in pairs)
         own = jnp.append(ours.log_probs, log_probability(*detach((policy, env)), theirs))
         other = jnp.append(log_probability(*detach((proposal, env)), ours), theirs.log_probs)
@@ -206,8 +242,7 @@ def _draw(
 @eqx.filter_jit
 def _reweighted(experiences: SampledExperiences, policy: Any) -> SampledExperiences:
     old, env, rollouts = experiences.policy, experiences.env, experiences.rollouts
-    if isinstance(old, AutomatonPolicy):
-        policy = remembering(policy, old.automaton)
+    _require_same_actions("policy", policy, old, env, _observation(rollouts))
     log_weights = (
         log_probability(policy, env, rollouts) - rollouts.log_probs + environment_score(env, rollouts)
     )
@@ -227,6 +262,7 @@ def _divergence(ours: SampledExperiences, theirs: SampledExperiences) -> Array:
         mine, own = (matmul(e.features - centre[None], experiences.tilt) for e in (ours, experiences))
         return mine - logsumexp(log_normalize(experiences.log_weights) + own)
 
+    _require_same_actions("other", theirs.policy, ours.policy, ours.env, _observation(ours.rollouts))
     ratios = replay(step, [ours.policy, theirs.policy], ours.env, ours.rollouts)
     value = jnp.sum(weighted(ours.samples.probs, ratios + log_tilt(ours) - log_tilt(theirs)))
     return jnp.where(eqx.tree_equal(ours.env, theirs.env), value, jnp.nan)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from telicjax.core.boundary import undefined_slope
 from telicjax.core.implicit import detach
 from telicjax.core.logspace import normalize, safe_log
 from telicjax.policies.acting import acting_in
@@ -60,7 +61,11 @@ def _log_chance(env: Environment, rollouts: "Rollouts") -> Array:
     ends = rollouts.done[:, None] & (jnp.cumsum(rollouts.mask, 1) == rollouts.lengths[:, None])
     seen = (env.successors[pairs] == rollouts.states[:, 1:, None]) & (env.done[pairs] == ends[..., None])
     chances = jnp.where(rollouts.mask, jnp.sum(normalize(env.probs)[pairs] * seen, -1), 1)
-    return safe_log(normalize(env.initial)[rollouts.states[:, 0]]) + safe_log(chances).sum(1)
+    # No episode shows what an outcome of probability 0 would lead to.
+    tried = jnp.zeros_like(env.legal).at[pairs].max(rollouts.mask)
+    unseen = undefined_slope(env.probs, (env.probs == 0) & tried[..., None]).sum()
+    unseen += undefined_slope(env.initial, env.initial == 0).sum()
+    return safe_log(normalize(env.initial)[rollouts.states[:, 0]]) + safe_log(chances).sum(1) + unseen
 
 
 @eqx.filter_custom_jvp

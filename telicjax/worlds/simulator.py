@@ -7,16 +7,19 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from telicjax.core.checks import require_count
+from telicjax.core.loop import choose
+
 
 class Simulator(eqx.Module):
     """An environment that can only be sampled. Its functions handle one episode and must be traceable.
-
-    A function made with `equinox.Partial` keeps its arrays as data, so that changing them does not recompile.
 
     Attributes:
         reset: `key -> state`.
         step: `(key, state, action) -> (next state, done)`.
         observe: `state -> observation`, which is what policies see; by default the state itself.
+        action_space: the number of actions, or the shape of a continuous one. If it is given, a policy that
+            acts otherwise is refused.
 
     >>> walk = Simulator(lambda key: jnp.zeros(1), lambda key, x, move: (x + move, False))
     """
@@ -24,18 +27,28 @@ class Simulator(eqx.Module):
     reset: Callable[[PRNGKeyArray], PyTree]
     step: Callable[[PRNGKeyArray, PyTree, Array], tuple[PyTree, Any]]
     observe: Callable[[PyTree], PyTree] | None = None
+    action_space: int | tuple[int, ...] | None = eqx.field(default=None, static=True)
 
     def __check_init__(self) -> None:
         for name in ("reset", "step", *(() if self.observe is None else ("observe",))):
             if not callable(getattr(self, name)):
                 raise ValueError(f"{name} must be a function, not {type(getattr(self, name)).__name__}")
+        if self.action_space is not None and not isinstance(self.action_space, tuple):
+            require_count("action_space", self.action_space)
 
     @classmethod
     def from_gymnax(cls, env: Any, params: Any) -> Self:
-        """From what `gymnax.make` returns. States have the fields `observation`, `reward` and `inner`."""
-        return cls(
-            eqx.Partial(_gymnax_reset, env, params), eqx.Partial(_gymnax_step, env, params), _gymnax_observe
-        )
+        """From what `gymnax.make` returns. States have the fields `observation`, `reward` and `inner`.
+
+        Episodes end at the time limit in `params`. A gymnax wrapper hides the inner state in which an
+        episode ends, so with one the last `inner` repeats the one before.
+        """
+        params = env.default_params if params is None else params
+        space = env.action_space(params)
+        actions = int(space.n) if hasattr(space, "n") else getattr(space, "shape", None)
+        actions = actions if actions is None or isinstance(actions, int) else tuple(map(int, actions))
+        step = eqx.Partial(_gymnax_step, env, params, actions)
+        return cls(eqx.Partial(_gymnax_reset, env, params), step, _gymnax_observe, actions)
 
 
 class GymnaxState(NamedTuple):
@@ -47,14 +60,27 @@ class GymnaxState(NamedTuple):
 
 
 def _gymnax_reset(env: Any, params: Any, key: PRNGKeyArray) -> GymnaxState:
-    observation, inner = env.reset_env(key, params)
+    observation, inner = (env.reset if _is_wrapper(env) else env.reset_env)(key, params)
     return GymnaxState(observation, jnp.zeros(()), inner)
 
 
-def _gymnax_step(env: Any, params: Any, key: PRNGKeyArray, state: GymnaxState, action: Array) -> tuple:
-    # `env.step` would replace the last state of an episode with the first of the next.
-    observation, inner, reward, done, *_ = env.step_env(key, state.inner, action, params)
-    return GymnaxState(observation, jnp.reshape(reward, ()), inner), done
+def _gymnax_step(
+    env: Any, params: Any, actions: Any, key: PRNGKeyArray, state: GymnaxState, action: Array
+) -> tuple:
+    action = action.reshape(actions) if isinstance(actions, tuple) else action
+    # `env.step` replaces the last state of an episode with the first of the next, but wrappers need it.
+    if _is_wrapper(env):
+        observation, inner, reward, *ends, info = env.step(key, state.inner, action, params)
+        done = jnp.any(jnp.stack(ends))
+        observation, inner = choose(done, (info["final_observation"], state.inner), (observation, inner))
+    else:
+        observation, inner, reward, done, _ = env.step_env(key, state.inner, action, params)
+        done = jnp.logical_or(done, env.is_truncated(inner, params))
+    return GymnaxState(observation, jnp.reshape(reward, ()).astype(state.reward.dtype), inner), done
+
+
+def _is_wrapper(env: Any) -> bool:
+    return env.step_env.__self__ is not env
 
 
 def _gymnax_observe(state: GymnaxState) -> Array:
