@@ -65,7 +65,7 @@ def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(d
         target = weights @ features / weights.sum()
         # Rounding would make equalities on duplicates in different units contradict each other.
         width = rng.choice([0.01 if seed % 4 == 2 else 0, 0.05, np.inf], 2)
-        given = in_awkward_units(rng, dtype, features, target - width * (width < 1), target + width)
+        given = in_awkward_units(rng, dtype, features, target - np.where(width < 1, width, 0), target + width)
         result, outcomes, tilted = solve(logits, odds, *given, seed)
         if not result.converged:
             continue
