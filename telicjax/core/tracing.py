@@ -19,12 +19,13 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jaxtyping import Array, PyTree
 
 from telicjax.core.checks import is_traced
+from telicjax.core.sharding import evaluate
 
 # XLA makes these several times faster when it can see the divisor or the exponent.
 _KEEP_LITERALS = {"pow", "power", "rem", "remainder", "floor_divide", "divmod"}
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule"}
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (jax.__file__, eqx.__file__, Path(__file__).parent))
-_described: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
+_described: weakref.WeakKeyDictionary[Jaxpr, dict[bool, Hashable]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Traced(eqx.Module):
         if [x.shape for x in given] != [aval.shape for aval in wanted]:
             raise ValueError(f"a function traced for {wanted} was called with {list(map(jax.typeof, given))}")
         given = [x if x.dtype == a.dtype else x.astype(a.dtype) for x, a in zip(given, wanted, strict=True)]
+        if jax.sharding.get_abstract_mesh().auto_axes:  # as inside a solver whose inputs are sharded
+            return self._rebuild(evaluate(jaxpr, *read, *given))
         return self._rebuild(jax.core.eval_jaxpr(jaxpr, [], *read, *given))
 
     @property
@@ -68,11 +71,12 @@ class Traced(eqx.Module):
         return structure.unflatten([next(rest) if leaf is None else leaf for leaf in static])
 
 
-def traced(function: Callable, *examples: PyTree) -> Traced:
+def traced(function: Callable, *examples: PyTree, differentiable: bool = True) -> Traced:
     """The function as it behaves now. Call this outside the solver's `jit`, and pass the result in.
 
     The examples are trees of arrays or of `jax.ShapeDtypeStruct`s; their other leaves are fixed. Functions
-    that differ only in the values that they read, or only in identity, compile once.
+    that differ only in the values that they read, or only in identity, compile once. Pass
+    `differentiable=False` if no derivative will be taken, so that its derivative rules are never run.
 
     >>> double, triple = (traced(lambda x: factor * x, jnp.ones(2)) for factor in (2.0, 3.0))
     >>> jax.tree.structure(double) == jax.tree.structure(triple), triple(jnp.ones(2)).tolist()
@@ -99,7 +103,7 @@ def traced(function: Callable, *examples: PyTree) -> Traced:
     return Traced(
         [np.array(array) if isinstance(array, np.ndarray) else array for array in closed.consts],
         [np.array([value for _, value in group], dtype) for dtype, group in numbers.items()],
-        Keyed(_describe_jaxpr(jaxpr), jaxpr),
+        Keyed(_describe_jaxpr(jaxpr, differentiable), jaxpr),
         output,
     )
 
@@ -145,9 +149,9 @@ def _trace(function: Callable, examples: tuple) -> tuple[Jaxpr, tuple[tuple, Any
 def _describe(value: Any, rules: bool = True) -> Hashable:
     if isinstance(value, Jaxpr):
         # The body of a jitted function is one object from call to call, and may be a whole solver.
-        if value not in _described:
-            _described[value] = Keyed(_describe_jaxpr(value, rules), None)
-        return _described[value]
+        if rules not in (known := _described.setdefault(value, {})):
+            known[rules] = Keyed(_describe_jaxpr(value, rules), None)
+        return known[rules]
     if isinstance(value, tuple | list):
         return tuple(_describe(item, rules) for item in value)
     if is_traced(value):
