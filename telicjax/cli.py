@@ -48,7 +48,7 @@ def run(
         map: an ASCII or MovingAI map, for studies on a grid world.
         out: the results folder; by default results/STUDY.
         set: settings to change, which `telicjax list STUDY` shows.
-        overwrite: replace the results that the folder holds.
+        overwrite: replace the files that an earlier run wrote in the folder. No other file is touched.
         coordinator: with several hosts, the address of process 0. Under Slurm it is found by itself.
         processes: with several hosts, how many processes there are.
         process: with several hosts, which one this is, from 0.
@@ -91,7 +91,8 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, OSError, MemoryError) as error:
         filename = getattr(error, "filename", None)
         cause = f"{filename}: {error.strerror}" if isinstance(error, OSError) and filename else str(error)
-        sys.exit(f"telicjax: {' '.join(cause.split())}")
+        words = " ".join([cause, *getattr(error, "__notes__", ())]).split()
+        sys.exit(f"telicjax: {' '.join(words)}")
     except KeyboardInterrupt:
         print("telicjax: interrupted; run the same command to resume", file=sys.stderr)
         sys.exit(130)

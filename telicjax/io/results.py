@@ -2,10 +2,12 @@
 
 import importlib.metadata
 import platform
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from telicjax.io.atomic import write_atomically
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 FORMAT_VERSION = 1
+# Names that NetCDF refuses, or that it stores and reads back as others.
+_UNSTORABLE = re.compile(r"[/\0\ud800-\udfff]|_nc4_non_coord_|\A(\.?|__values__)\Z")
 
 
 def require_known_format(path: str | Path, version: object, newest: int) -> None:
@@ -37,8 +41,26 @@ def provenance() -> dict[str, str]:
     }
 
 
+def storable_type(dtype: np.dtype) -> np.dtype:
+    """The type itself or, for one of JAX's own such as bfloat16, a NumPy type that holds its every value."""
+    if dtype.type.__module__ != "ml_dtypes":
+        return dtype
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int8)
+
+
+def require_storable_names(results: "xr.Dataset") -> None:
+    """Raise unless NetCDF can hold the name of every variable and dimension."""
+    for name in (*results.variables, *results.sizes):
+        if not isinstance(name, str) or _UNSTORABLE.search(name):
+            raise ValueError(f"{name!r} cannot be a name in a NetCDF file; use plain text without a slash")
+
+
 def save_results(results: "xr.Dataset", path: str | Path, *, overwrite: bool = False) -> None:
     """Write a Dataset as NetCDF, adding the format version, package versions and device to its attributes."""
+    require_storable_names(results)
+    for name, variable in results.variables.items():
+        if isinstance(variable.dtype, np.dtype) and (wide := storable_type(variable.dtype)) != variable.dtype:
+            results = results.assign({name: variable.astype(wide)})
     stamped = results.assign_attrs(provenance() | results.attrs | {"format_version": FORMAT_VERSION})
     write_atomically(path, stamped.to_netcdf(engine="h5netcdf"), overwrite=overwrite)
 

@@ -12,10 +12,11 @@ import matplotlib as mpl
 import pandas as pd
 import xarray as xr
 
-from telicjax.io.atomic import write_atomically
 from telicjax.io.results import load_results
+from telicjax.io.swap import locked
 from telicjax.studies.catalog import builtin_studies
 from telicjax.studies.config import study_module
+from telicjax.studies.folder import publish, written_files
 
 _SHOWN_ROWS = 40
 _PLOT_STYLE = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "font.size": 10}
@@ -28,14 +29,27 @@ th, td { padding: 0.15rem 0.7rem; border-bottom: 1px solid #ddd; text-align: rig
 """
 
 
-def write_report(folder: str | Path) -> xr.Dataset:
+def write_report(source: str | Path) -> xr.Dataset:
     """Draw a study's stored results again, computing nothing, and return them."""
-    results = load_results(folder)
-    folder = Path(folder) if Path(folder).is_dir() else Path(folder).parent
-    if "study" not in results.attrs:
+    if "study" not in load_results(source).attrs:
         raise ValueError(
-            f"{folder} holds a plain sweep, which has no report; open it with telicjax.load_results"
+            f"{source} holds a plain sweep, which has no report; open it with telicjax.load_results"
         )
+    folder = Path(source) if Path(source).is_dir() else Path(source).parent
+    with locked(folder):
+        results, written = load_results(source), written_files(folder)
+        if "results.nc" in written and not results.identical(load_results(folder)):
+            raise FileExistsError(
+                f"{folder} holds another run's report; move {source} to a folder of its own"
+            )
+        kept = [name for name in written if name.endswith((".nc", ".npz"))]
+        publish(folder, draw_report(results), written, kept)
+    return results
+
+
+def draw_report(results: xr.Dataset) -> dict[str, bytes]:
+    """The content of each table and figure and of report.html, by path within the folder."""
+    files = {}
     name = results.attrs["study"]
     study = study_module(name)
     parts = [_tag("h1", f"telicjax: {name}"), _tag("p", builtin_studies()[name]["description"])]
@@ -44,7 +58,7 @@ def write_report(folder: str | Path) -> xr.Dataset:
         for title, figure in study.figures(results).items():
             image = io.BytesIO()
             figure.savefig(image, format="png", dpi=130)
-            write_atomically(folder / "figures" / f"{title}.png", image.getbuffer())
+            files[f"figures/{title}.png"] = image.getvalue()
             encoded = base64.b64encode(image.getbuffer()).decode()
             parts += [
                 _heading(title),
@@ -53,7 +67,7 @@ def write_report(folder: str | Path) -> xr.Dataset:
     for title, table in study.tables(results).items():
         table = table.reset_index() if any(table.index.names) else table
         inert = table.rename(columns=_as_text).apply(_column_as_text)
-        write_atomically(folder / "tables" / f"{title}.csv", inert.to_csv(index=False).encode("utf-8"))
+        files[f"tables/{title}.csv"] = inert.to_csv(index=False).encode("utf-8")
         parts += [_tag("h2", f"tables/{title}.csv"), _table(table)]
     settings = json.loads(results.attrs["config"]) | {
         key: results.attrs[key] for key in ("versions", "device")
@@ -66,8 +80,7 @@ def write_report(folder: str | Path) -> xr.Dataset:
     page = "\n".join(
         ['<!doctype html><html lang="en">', head, f"<style>{_PAGE_STYLE}</style>", *parts, "</html>"]
     )
-    write_atomically(folder / "report.html", page.encode("utf-8"))
-    return results
+    return files | {"report.html": page.encode("utf-8")}
 
 
 def _tag(name: str, text: str) -> str:

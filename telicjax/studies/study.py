@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from telicjax.sweeps.hosts import is_leader
 from telicjax.sweeps.run import sweep
-from telicjax.sweeps.upgrades import ChangedResultsError, library_hash
+from telicjax.sweeps.store import OtherSweepError
 
 File = Annotated[str, msgspec.Meta(extra={"file": True})]
 """A setting that names an input file, or none if empty. Its content is part of the run's identity."""
@@ -61,16 +61,16 @@ class Run:
         self, name: str, function: Callable[..., Any], axes: Mapping[str, Any], **options: Any
     ) -> xr.Dataset:
         """`sweep`, resumed if the run was interrupted. `name` is unique within the study."""
-
-        def into(folder: str) -> xr.Dataset:
+        folder, progress, attempt = name, not self._quiet and name, 1
+        # Points from another version stay where they are, and this one's go beside them.
+        while True:
             out = None if self._folder is None else self._folder / folder
-            return sweep(function, axes, out=out, progress=not self._quiet and name, **options).drop_attrs()
-
-        try:
-            return into(name)
-        except ChangedResultsError:
-            self.say(f"another version gave other values for {name}, so it starts again")
-            return into(f"{name}-{library_hash()}")
+            try:
+                return sweep(function, axes, out=out, progress=progress, **options).drop_attrs()
+            except OtherSweepError:
+                self.say(f"the points stored in {folder} were computed in another way, so they are not used")
+                attempt += 1
+                folder = f"{name}-{attempt}"
 
 
 class Study(Protocol):

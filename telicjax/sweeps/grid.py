@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from telicjax.io.results import storable_type
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -21,9 +23,11 @@ class Grid:
     def __init__(self, axes: Mapping[str, Any], whole: str | None) -> None:
         if not isinstance(axes, Mapping) or not axes:
             raise ValueError('axes must name at least one axis, as in {"beta": [0.1, 1]}')
-        self.axes = {name: np.asarray(values) for name, values in axes.items()}
+        self.axes = {name: np.array(values) for name, values in axes.items()}
         for name, values in self.axes.items():
-            if not values.ndim or not values.size or values.dtype.kind not in "biuf":
+            if not isinstance(name, str):
+                raise ValueError(f"an axis is a keyword argument, so its name must be text, not {name!r}")
+            if not values.ndim or not values.size or storable_type(values.dtype).kind not in "biuf":
                 raise ValueError(
                     f"axis {name!r} must be a list of numbers, or of arrays of one shape, and not empty"
                 )
@@ -57,15 +61,26 @@ class Grid:
         for name, flat in values.items():
             own = self.output_dims(name, flat.shape[1:], dims)
             shaped = flat.reshape((*self.sizes.values(), *flat.shape[1:]))
+            if len({*self.sizes, *own}) < shaped.ndim:
+                raise ValueError(f"dims gives {name!r} the axes {[*self.sizes, *own]}, which must all differ")
             variable = xr.Variable((*self.sizes, *own), shaped)
             stored = f"{name}_output" if name in self.axes else name
+            if stored in variables:
+                raise ValueError(f"function returns two outputs that would both be named {stored!r}")
             variables[stored] = variable.transpose(
                 *(axis for axis in self.axes if axis in variable.dims), ...
             )
         coordinates = {}
         for name, axis in self.axes.items():
             inner = [f"{name}_dim_{k}" for k in range(axis.ndim - 1)]
-            coordinates[f"{name}_values" if inner else name] = ((name, *inner), axis)
+            stored = f"{name}_values" if inner else name
+            if stored in variables or stored in coordinates:
+                raise ValueError(
+                    f"axis {name!r} is stored as {stored!r}, the name of an output or another axis"
+                )
+            # An index of pandas cannot be float16.
+            wide = np.float32 if axis.dtype == np.float16 else storable_type(axis.dtype)
+            coordinates[stored] = ((name, *inner), axis.astype(wide))
         return xr.Dataset(variables, coordinates)
 
     def output_dims(self, name: str, shape: tuple[int, ...], dims: Mapping[str, Sequence[str]]) -> list[str]:

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+
+from telicjax.sweeps.slurm import slurm_task
 
 
 def join_hosts(
@@ -20,8 +23,9 @@ def join_hosts(
     """Join this process to the others of a job, before JAX computes anything. Sweeps then span them all.
 
     Give `coordinator` ("host:port" of process 0, which listens on that address only), the number of
-    `processes` and this one's index. With no arguments they come from Slurm, and outside a Slurm step of
-    several tasks nothing is joined. A process exits once another has been silent for `timeout` seconds.
+    `processes` and this one's index. With no arguments they come from Slurm, as do this task's GPUs, and
+    outside a Slurm step of several tasks nothing is joined. A process exits once another has been silent for
+    `timeout` seconds.
     """
     given = [value is not None for value in (coordinator, processes, process)]
     if coordinator is not None and processes is not None and process is not None:
@@ -29,19 +33,25 @@ def join_hosts(
             raise ValueError(f"process must be from 0 to {processes - 1}, not {process}")
         if not coordinator.rpartition(":")[2].isdigit():
             raise ValueError(f'coordinator must be "host:port", not {coordinator!r}')
-        options: dict[str, Any] = {
-            "coordinator_bind_address": coordinator,
-            "cluster_detection_method": "deactivate",
-        }
+        gpus, listening = None, coordinator
     elif any(given):
         raise ValueError(
             "coordinator, processes and process go together: give all three, or none under Slurm"
         )
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        options = {"cluster_detection_method": "slurm"}
+        coordinator, processes, process, gpus = slurm_task(os.environ)
+        listening = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator)
     else:
         return
-    jax.distributed.initialize(coordinator, processes, process, heartbeat_timeout_seconds=timeout, **options)
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process,
+        local_device_ids=gpus,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=listening,
+        heartbeat_timeout_seconds=timeout,
+    )
 
 
 def is_leader() -> bool:
@@ -71,6 +81,19 @@ def share(array: np.ndarray) -> np.ndarray:
     return (
         np.array(multihost_utils.broadcast_one_to_all(raw), np.uint8).view(array.dtype).reshape(array.shape)
     )
+
+
+def whole(value: Any) -> Any:
+    """An array in one piece and on no mesh, over whichever devices and hosts it was sharded."""
+    if not isinstance(value, jax.Array):
+        return value
+    if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        words = whole(jax.random.key_data(value))
+        with jax.set_mesh(None):
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
+    if value.is_fully_addressable:
+        return np.asarray(value)
+    return multihost_utils.process_allgather(value, tiled=True)
 
 
 def share_json(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -23,6 +24,8 @@ def named_arrays(output: Any) -> dict[str, Array]:
         if name in named:
             raise ValueError(f"function returns two outputs that would both be named {name!r}")
         named[name] = jnp.asarray(leaf)
+        if jnp.issubdtype(named[name].dtype, jax.dtypes.prng_key):
+            raise ValueError(f"function returns a random key as {name!r}; return its jax.random.key_data")
         if place[-1:] == ("status",):
             statuses.append(named[name])
     if not named:

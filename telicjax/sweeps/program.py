@@ -1,87 +1,49 @@
-"""A traced function: its identity, for resuming, and its size, for chunking."""
+"""What a traced function's operations say about how to run it."""
 
-import hashlib
 import heapq
-import re
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
+
+# Under `vmap`, these generators draw every lane's numbers from the first lane's key.
+_BATCH_DEPENDENT_KEYS = ("key<rbg>", "key<urbg>")
 
 
-def fingerprint(closed_jaxpr: Any) -> str:
-    """A hash of every operation and constant, which is the same in any process."""
-    digest = hashlib.sha256()
-    for part in _describe(closed_jaxpr):
-        digest.update(part if isinstance(part, bytes) else part.encode())
-        digest.update(b"\0")
-    return digest.hexdigest()
+def equations(value: Any) -> Iterator[JaxprEqn]:
+    """Every operation of a jaxpr, however deeply nested."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from equations(item)
+    for equation in getattr(value, "eqns", ()):
+        yield equation
+        yield from equations(list(equation.params.values()))
 
 
-def working_bytes(closed_jaxpr: Any) -> int:
+def working_bytes(program: Jaxpr) -> int:
     """An estimate of one call's peak memory: its outputs and its few largest intermediate arrays."""
-    outputs = sum(map(_bytes, closed_jaxpr.out_avals))
-    return 2 * outputs + sum(heapq.nlargest(8, _sizes(closed_jaxpr))) + 256
+    sizes = (_bytes(variable.aval) for equation in equations(program) for variable in equation.outvars)
+    return 2 * sum(map(_bytes, program.out_avals)) + sum(heapq.nlargest(8, sizes)) + 256
 
 
 def _bytes(aval: Any) -> int:
     return aval.size * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
-def _sizes(value: Any) -> Iterator[int]:
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _sizes(item)
-    for equation in getattr(value, "eqns", ()):
-        yield from (_bytes(variable.aval) for variable in equation.outvars)
-        yield from _sizes(list(equation.params.values()))
-
-
-def _describe(value: Any) -> Iterator[str | bytes]:
-    if hasattr(value, "eqns"):
-        yield from _describe_jaxpr(value)
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _describe(item)
-    elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        yield from _describe(jax.random.key_data(value))
-    elif hasattr(value, "__array__") and not isinstance(value, type):
-        array = np.asarray(value)
-        yield from (f"{array.dtype}{array.shape}", array.tobytes())
-    elif isinstance(value, set | frozenset):
-        yield from sorted(map(str, value))
-    elif isinstance(value, jax.tree_util.PyTreeDef):
-        yield str(cast(Any, value).num_leaves)
-    else:
-        # Derivative rules are opaque objects, whose printed form holds an address or a file's path.
-        yield (
-            re.sub(r"0x[0-9a-fA-F]+| at \S+:\d+", "", repr(value))
-            if _is_plain(value)
-            else type(value).__name__
+def draws_by_batch(program: Jaxpr) -> bool:
+    """Whether `vmap` would make a point's random numbers depend on the points beside it."""
+    return any(
+        equation.primitive.name == "rng_bit_generator"
+        or (
+            equation.primitive.name.startswith("random_")
+            and any(str(getattr(atom.aval, "dtype", "")) in _BATCH_DEPENDENT_KEYS for atom in equation.invars)
         )
+        for equation in equations(program)
+    )
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, type) or not (callable(value) or hasattr(value, "call_wrapped"))
-
-
-def _describe_jaxpr(value: Any) -> Iterator[str | bytes]:
-    jaxpr = getattr(value, "jaxpr", value)
-    numbers: dict[Any, int] = {}
-
-    def variables(group: Any) -> Iterator[str | bytes]:
-        for variable in group:
-            if hasattr(variable, "val"):
-                yield from _describe(variable.val)
-            else:
-                yield f"{numbers.setdefault(variable, len(numbers))}:{variable.aval.str_short()}"
-
-    yield from _describe(list(getattr(value, "consts", ())))
-    yield from variables([*jaxpr.constvars, *jaxpr.invars])
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        yield from variables([*equation.invars, *equation.outvars])
-        yield from _describe(sorted((name, v) for name, v in equation.params.items() if name != "name"))
-    yield from variables(jaxpr.outvars)
+def is_on_a_mesh(program: Jaxpr) -> bool:
+    """Whether the function was traced under `jax.set_mesh`, or reads arrays that are on a mesh."""
+    meshes = (jax.typeof(constant).sharding.mesh for constant in program.consts)
+    return not all(mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes))

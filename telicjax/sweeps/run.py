@@ -1,26 +1,26 @@
 """Running a pure function over a grid, in chunks, on every device."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.core
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from telicjax.core.memory import require_memory
 from telicjax.core.status import Status
-from telicjax.io.results import provenance
+from telicjax.io.results import provenance, require_storable_names, storable_type
 from telicjax.sweeps import hosts
 from telicjax.sweeps.devices import over_devices, points_per_chunk
 from telicjax.sweeps.grid import Grid
+from telicjax.sweeps.identity import identify
 from telicjax.sweeps.outputs import named_arrays
-from telicjax.sweeps.program import fingerprint, working_bytes
-from telicjax.sweeps.store import Store
-from telicjax.sweeps.upgrades import ChangedResultsError, points_to_check, require_same_values
+from telicjax.sweeps.program import working_bytes
+from telicjax.sweeps.store import OtherSweepError, Store
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -47,7 +47,8 @@ def sweep(
         axes: the values of each keyword argument.
         key: if given, `function` also gets `key=`, which depends only on this key and the point's place.
         out: a folder for finished chunks and `results.nc`. Running again computes only what is missing.
-        trust_folder: resume a folder from another version of telicjax or JAX without checking its values.
+        trust_folder: take your word that the folder holds this function where no hash can show it: after an
+            upgrade of telicjax or JAX, or when the function calls back into Python.
         whole: an axis that `function` gets all at once, so that it can warm-start along it. Outputs that
             begin with an axis of that length are labelled with it.
         dims: names for the further axes of outputs, as in `{"moments": ["feature"]}`.
@@ -74,15 +75,18 @@ def sweep(
     require_memory(
         "the sweep's output", sum(s.size * s.dtype.itemsize for s in shapes.values()), grid.size, "points"
     )
-    values = {name: np.zeros((grid.size, *s.shape), s.dtype) for name, s in shapes.items()}
-    grid.label(values, dims)  # a clash of names fails now, not after the work
+    values = {name: np.zeros((grid.size, *s.shape), storable_type(s.dtype)) for name, s in shapes.items()}
+    labelled = grid.label(values, dims)  # a bad name fails now, not after the work
+    if out is not None:
+        require_storable_names(labelled)
     finished = np.zeros(grid.size, bool)
 
-    identity = {}
+    identity, opaque = {}, None
     if out is not None or jax.process_count() > 1:
-        identity = {"grid_hash": grid.fingerprint(), "function_hash": fingerprint(program)}
+        function_hash, opaque = identify(program)
+        identity = {"grid_hash": grid.fingerprint(), "function_hash": function_hash}
         hosts.require_same_everywhere("the sweep's function or grid", "".join(identity.values()))
-    store = None if out is None else Store(out, identity)
+    store = None if out is None else Store(out, identity, opaque, trust_folder)
 
     def keep(points: np.ndarray, chunk: dict[str, np.ndarray]) -> None:
         contiguous = points[-1] - points[0] + 1 == len(points)
@@ -91,38 +95,33 @@ def sweep(
         for name, value in chunk.items():
             values[name][where] = value
 
-    def load(store: Store) -> bool:
-        """Whether every stored chunk has this function's outputs."""
-        for points, chunk in store.read():
-            if _layout(chunk) != _layout(values):
-                return False
-            keep(points, chunk)
-        return True
+    def load(store: Store) -> str | None:
+        """Why the folder is refused, if it is, so that every host raises the same error."""
+        try:
+            for points, chunk in store.read(values):
+                keep(points, chunk)
+        except OtherSweepError as error:
+            return str(error)
+        return None
 
-    doubtful = np.zeros(0, np.int32)
-    known = store is None or hosts.share_json(hosts.on_leader(store.open))
     if store is not None:
-        if not hosts.share_json(hosts.on_leader(lambda: load(store))):
-            raise ChangedResultsError(f"{out} holds results for a different function; choose another folder")
+        if refusal := hosts.share_json(hosts.on_leader(lambda: load(store))):
+            raise OtherSweepError(refusal)
         finished = hosts.share(finished)
         values = {name: hosts.share(value) if finished.any() else value for name, value in values.items()}
-        doubtful = doubtful if known or trust_folder else points_to_check(finished)
 
     missing = np.flatnonzero(~finished).astype(np.int32)
     mesh = Mesh(np.array(jax.devices() if devices is None else devices), "points")
-    size = points_per_chunk(
-        max(len(missing), len(doubtful)), working_bytes(program), mesh, memory, chunk_size
-    )
-    compiled = over_devices(program, mesh)
+    size = points_per_chunk(len(missing), working_bytes(program), mesh, memory, chunk_size)
+    compiled = functools.cache(lambda: over_devices(program, mesh, size))  # only if a point is missing
 
     def compute(points: np.ndarray) -> dict[str, np.ndarray]:
-        padded = compiled(np.pad(points, (0, size - len(points)), mode="edge"))
-        return {name: np.asarray(value)[: len(points)] for name, value in zip(shapes, padded, strict=True)}
+        padded = compiled()(np.pad(points, (0, size - len(points)), mode="edge"))
+        return {
+            name: np.asarray(value, values[name].dtype)[: len(points)]
+            for name, value in zip(shapes, padded, strict=True)
+        }
 
-    if store is not None and not known:
-        for start in range(0, len(doubtful), size):
-            require_same_values(store.folder, doubtful[start : start + size], values, compute)
-        hosts.on_leader(store.adopt)
     with _progress_bar(grid.size, grid.size - len(missing), progress) as bar:
         for points in (missing[start : start + size] for start in range(0, len(missing), size)):
             chunk = compute(points)
@@ -138,10 +137,6 @@ def sweep(
     if failures and progress and hosts.is_leader():
         print(f"the sweep failed at {failures:,} of its points: {causes}", file=sys.stderr)
     return results
-
-
-def _layout(outputs: dict[str, np.ndarray]) -> dict[str, tuple]:
-    return {name: (value.shape[1:], value.dtype) for name, value in outputs.items()}
 
 
 def _progress_bar(total: int, done: int, progress: bool | str) -> Any:

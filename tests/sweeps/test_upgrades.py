@@ -34,31 +34,43 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*.*")}
 
 
-def test_an_earlier_releases_folder_resumes_and_then_holds_one_function(folder, monkeypatch):
+def test_an_earlier_releases_folder_is_refused_whatever_the_function(folder):
     before = contents(folder)
-    results = tx.sweep(die, AXES, out=folder)
+    for function, axes, options, cause in [
+        (die, AXES, {}, "another version.*trust_folder"),
+        (other_die, AXES, {}, "another version.*trust_folder"),
+        (lambda mean: die(mean).distance, AXES, {"trust_folder": True}, "different function"),
+        (die, {"mean": [2.0]}, {"trust_folder": True}, "different grid"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            tx.sweep(function, axes, out=folder, **options)
+    assert contents(folder) == before
+
+
+def test_a_trusted_folder_keeps_its_points_and_then_holds_one_function(folder):
+    before = contents(folder)
+    results = tx.sweep(die, AXES, out=folder, trust_folder=True)
     np.testing.assert_allclose(results.distance.sel(mean=[4.5, 6, 7]), [0.17817837, np.log(6), np.inf], 1e-5)
     assert before.items() < contents(folder).items() and len(list(folder.glob("chunks/*.npz"))) == 3
     assert tx.sweep(die, AXES, out=folder).equals(results)
     with pytest.raises(ValueError, match="different function"):
-        tx.sweep(lambda mean: die(mean + 0.0), AXES, out=folder)
+        tx.sweep(other_die, AXES, out=folder, trust_folder=True)
+
+
+def test_after_an_upgrade_the_same_operations_resume_and_an_edit_of_one_point_does_not(tmp_path, monkeypatch):
+    def spiked(place):
+        return lambda x: jnp.where(x == place, -1, x)
+
+    axes = {"x": np.arange(1000)}
+    first = tx.sweep(spiked(-1), axes, out=tmp_path)
     monkeypatch.setattr(store, "library_hash", lambda: "later")
-    assert tx.sweep(lambda mean: die(mean + 0.0), AXES, out=folder).equals(results)
+    with pytest.raises(ValueError, match=r"different function.*load_results"):
+        tx.sweep(spiked(617), axes, out=tmp_path)
+    assert tx.sweep(spiked(-1), axes, out=tmp_path).equals(first)
 
 
-def test_other_values_are_refused_unless_the_folder_is_trusted(folder):
+def test_a_study_computes_again_what_an_earlier_release_left_unfinished(folder):
     before = contents(folder)
-    for function, axes, cause in [
-        (other_die, AXES, "trust_folder"),
-        (lambda mean: die(mean).distance, AXES, "different function"),
-        (die, {"mean": [2.0]}, "different grid"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            tx.sweep(function, axes, out=folder)
-    assert contents(folder) == before
-    assert tx.sweep(other_die, AXES, out=folder, trust_folder=True).distance.sel(mean=7) == np.inf
-
-
-def test_a_study_computes_again_what_an_upgrade_changed(folder):
     results = Run(0, folder.parent, quiet=True).sweep(folder.name, other_die, AXES)
     assert float(results.distance.sel(mean=7)) == pytest.approx(np.log(6), 1e-5)
+    assert contents(folder) == before
