@@ -29,8 +29,7 @@ def main(folder, timed):
     for name, fit in comparison.fits.items():
         recovery = tx.recover_parameters(fit, episodes, key=jax.random.key(1))
         for parameter, r in recovery.correlations.items():
-            values, bounds = np.asarray(fit.parameters[parameter]), np.array(fit.model.bounds[parameter])
-            edge = np.sum(np.abs(values[:, None] - bounds).min(1) < 1e-4 * np.ptp(bounds))
+            values, edge = np.asarray(fit.parameters[parameter]), fit.on_bound[parameter].sum()
             print(
                 f"{name} {parameter}: median {np.median(values):.2f}, {edge} on a bound, recovery r = {r:.2f}"
             )

@@ -7,8 +7,9 @@ from telicjax.behavior.fitting import ModelFit, fit_model
 from telicjax.behavior.goal_policies import goal_policy, policy_log_probs
 from telicjax.behavior.inference import InferredGoal, infer_goal
 from telicjax.behavior.learners import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift, parameter
-from telicjax.behavior.likelihood import choice_log_probs, simulate_choices
+from telicjax.behavior.likelihood import choice_log_probs
 from telicjax.behavior.progress import TelicProgress, subject_means, telic_progress
+from telicjax.behavior.simulation import simulate_choices
 from telicjax.behavior.trade_off import TradeOffFit, fit_trade_off
 from telicjax.bottleneck.goals import EfficiencyCurve, GoalClusters, cluster_goals, efficiency_curve
 from telicjax.bottleneck.multivariate import MultivariateBottleneck, multivariate_bottleneck

@@ -115,8 +115,8 @@ def trade_off_choices(count):
     tasks = tx.TaskFamily.navigation(env, np.arange(0, env.n_states, 8))
     edges = np.cumsum(tx.relevant_information(tasks, beta=0.3, alpha=0.6).policy.probs, -1)[..., :-1]
     aims, states = random.integers(0, tasks.n_goals, count), random.integers(0, env.n_states, (count, 20))
-    episodes = tx.Episodes(states, np.sum(edges[aims[:, None], states] < random.random((count, 20, 1)), -1))
-    return episodes, tasks, tasks.goals[aims]
+    actions = np.sum(edges[aims[:, None], states] < random.random((count, 20, 1)), -1)
+    return tx.Episodes(states.reshape(-1, 1), actions.reshape(-1, 1)), tasks, tasks.goals[aims.repeat(20)]
 
 
 def trade_off():

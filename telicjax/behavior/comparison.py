@@ -1,17 +1,18 @@
 """Comparing learners on the same choices, and checking that their parameters can be recovered."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.behavior.fitting import ModelFit, fit_model
 from telicjax.behavior.learners import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift
-from telicjax.behavior.likelihood import simulate_choices, task_size, unit_rewards
+from telicjax.behavior.likelihood import task_size
+from telicjax.behavior.simulation import replay_choices
 from telicjax.core.status import Status
 from telicjax.worlds.episodes import Episodes
 
@@ -28,7 +29,7 @@ class Comparison(NamedTuple):
     subjects: tuple
 
     def table(self) -> "pd.DataFrame":
-        """One row for each model and subject: status, trials, likelihoods, BIC and parameters."""
+        """One row for each model and subject: status, scores, parameters, and which are on a bound."""
         import pandas as pd
 
         def rows(name: str, fit: ModelFit) -> "pd.DataFrame":
@@ -36,7 +37,8 @@ class Comparison(NamedTuple):
             numbers = {score: getattr(fit, score) for score in scores} | fit.parameters
             status = [Status(code).name.lower() for code in fit.status.tolist()]
             columns = {"model": name, "subject": list(self.subjects), "status": status}
-            return pd.DataFrame(columns | {column: np.asarray(value) for column, value in numbers.items()})
+            columns |= {column: np.asarray(value) for column, value in numbers.items()}
+            return pd.DataFrame(columns | {"on_bound": name_marked(fit.on_bound, len(status))})
 
         return pd.concat([rows(name, fit) for name, fit in self.fits.items()], ignore_index=True)
 
@@ -45,8 +47,14 @@ class Comparison(NamedTuple):
         return summarize_fits(self.table())
 
 
+def name_marked(marks: Mapping[str, Any], subjects: int) -> list[str]:
+    """For each subject, the names of the parameters that are marked."""
+    rows = np.reshape([np.asarray(marked) for marked in marks.values()], (len(marks), subjects)).T
+    return [", ".join(itertools.compress(marks, row)) for row in rows]
+
+
 def summarize_fits(table: "pd.DataFrame") -> "pd.DataFrame":
-    """Totals over subjects, how many each model fits best by BIC, and how many of its fits failed."""
+    """Totals over subjects, and how many each model fits best by BIC, fails on, or puts on a bound."""
     scores = ["log_likelihood", "held_out_log_likelihood", "bic"]
     by_model = table.astype(dict.fromkeys(scores, float)).groupby("model", sort=False)
     summary: Any = by_model[scores].agg(lambda column: column.sum(skipna=False))
@@ -54,6 +62,7 @@ def summarize_fits(table: "pd.DataFrame") -> "pd.DataFrame":
     winners = fitted.sort_values("bic", kind="stable").drop_duplicates("subject")["model"]
     summary["best_for"] = winners.value_counts().reindex(summary.index, fill_value=0)
     summary["not_converged"] = by_model["status"].agg(lambda status: int((status != "converged").sum()))
+    summary["on_bound"] = by_model["on_bound"].agg(lambda names: int((names != "").sum()))
     return summary.sort_values("bic")
 
 
@@ -93,11 +102,22 @@ class Recovery(NamedTuple):
         return {name: correlation(self.simulated[name], value) for name, value in self.fit.parameters.items()}
 
 
-def recover_parameters(fit: ModelFit, episodes: Episodes, *, key: PRNGKeyArray, **options: Any) -> Recovery:
+def recover_parameters(
+    fit: ModelFit,
+    episodes: Episodes,
+    *,
+    key: PRNGKeyArray,
+    payoffs: Float[ArrayLike, "*E T A"] | None = None,
+    **options: Any,
+) -> Recovery:
     """Let each subject's fitted model play their own trials again, and fit it to those choices.
 
-    In each episode and state an arm pays 1 with probability `(wins + 1) / (pulls + 2)`, from that subject's
-    rewards there scaled to lie from 0 to 1. The options are those of `fit_model`.
+    The options are those of `fit_model`.
+
+    Args:
+        payoffs: what every arm would have paid on each trial. By default the arm that the subject chose pays
+            what it did, and any other what it paid on one of its nearest pulls in that episode and state, so
+            that graded rewards, drifts and reversals carry over.
     """
     sizes = task_size(episodes, options.get("n_states"), options.get("n_actions"))
     playing, fitting = jax.random.split(key)
@@ -105,13 +125,7 @@ def recover_parameters(fit: ModelFit, episodes: Episodes, *, key: PRNGKeyArray, 
     # A subject with no trials has no estimates, and plays no trials either.
     known = {name: jnp.nan_to_num(value, nan=bounds[name][0]) for name, value in fit.parameters.items()}
     model = fit.model.replace(**known)
-    odds = _win_probs(episodes.states, episodes.actions, episodes.rewards, sizes)
     fixed = [name for name in bounds if name not in known]
-    replayed = simulate_choices(model, odds, episodes, key=playing)
+    replayed = replay_choices(model, episodes, payoffs, fit.reward_range, sizes, playing)
+    options = {"reward_range": fit.reward_range, "n_states": sizes[0], "n_actions": sizes[1]} | options
     return Recovery(fit.parameters, fit_model(model, replayed, key=fitting, fixed=fixed, **options))
-
-
-@eqx.filter_jit
-def _win_probs(states: Array, actions: Any, rewards: Any, sizes: tuple[int, int]) -> Float[Array, "E S A"]:
-    index, zeros = (jnp.arange(len(states))[:, None], states, actions), jnp.zeros((len(states), *sizes))
-    return (zeros.at[index].add(unit_rewards(rewards, actions)) + 1) / (zeros.at[index].add(actions >= 0) + 2)

@@ -68,15 +68,17 @@ def policy_complexity(
         action_values = as_float(action_values)
         require_shape("action_values", action_values, sizes, (len(episodes), *sizes))
         require_finite("action_values", action_values)
-    keys = (episodes.subject, episodes.condition, episodes.block)
-    if is_traced(keys):
-        groups, block = jnp.unique(jnp.stack(keys, 1), axis=0, return_inverse=True, size=len(episodes))
-    else:
-        groups, block = np.unique(np.stack(keys, 1), axis=0, return_inverse=True)
-    require_memory("policy complexity", 24 * len(_BETAS) * sizes[0] * sizes[1], len(groups), "blocks")
     shape = (episodes.n_subjects, episodes.count("condition"))
-    steps = (episodes.states, episodes.actions, episodes.rewards)
-    return _measure(*steps, action_values, block.ravel(), groups, sizes, shape, method)
+    # Where conditions alternate, an episode has a part in each of them.
+    parts = episodes.condition if episodes.condition.ndim == 1 else np.arange(shape[1])[None]
+    keys = (episodes.subject, parts, episodes.block)
+    xp: Any = jnp if is_traced(keys) else np
+    keys = xp.stack(xp.broadcast_arrays(*(xp.asarray(key).reshape(len(key), -1) for key in keys)), -1)
+    size = {} if xp is np else {"size": keys.size // 3}
+    groups, block = xp.unique(keys.reshape(-1, 3), axis=0, return_inverse=True, **size)
+    require_memory("policy complexity", 24 * len(_BETAS) * sizes[0] * sizes[1], len(groups), "blocks")
+    steps = (episodes.states, episodes.actions, episodes.rewards, episodes.condition)
+    return _measure(*steps, action_values, block.reshape(len(episodes), -1), groups, sizes, shape, method)
 
 
 @eqx.filter_jit
@@ -84,6 +86,7 @@ def _measure(
     states: Array,
     actions: Any,
     rewards: Any,
+    condition: Array,
     given: Array | None,
     block: Any,
     groups: Any,
@@ -91,8 +94,16 @@ def _measure(
     shape: tuple[int, int],
     method: Estimator,
 ) -> PolicyComplexity:
-    index, zeros = (block[:, None], states, actions), jnp.zeros((len(groups), *sizes), rewards.dtype)
-    counts, earned = zeros.at[index].add(actions >= 0), zeros.at[index].add(rewards)
+    owner = block if condition.ndim == 1 else jnp.take_along_axis(block, condition, 1)
+    index, zeros = (owner, states, actions), jnp.zeros((len(groups), *sizes), rewards.dtype)
+    # Sums are taken from each block's greatest reward, so that an offset does not use up their digits.
+    peaks = jnp.where(actions >= 0, jax.lax.stop_gradient(rewards), -jnp.inf)
+    offset = (
+        jnp.full(len(groups), -jnp.inf, rewards.dtype).at[jnp.broadcast_to(owner, peaks.shape)].max(peaks)
+    )
+    offset = jnp.where(offset > -jnp.inf, offset, 0)
+    counts = zeros.at[index].add(actions >= 0)
+    earned = zeros.at[index].add(jnp.where(actions >= 0, rewards - offset[owner], 0))
     trials = counts.sum((1, 2))
     if given is None:
         values = earned / jnp.maximum(counts, 1)
@@ -100,19 +111,19 @@ def _measure(
             counts > 0, values, jnp.min(values, (1, 2), where=counts > 0, initial=jnp.inf, keepdims=True)
         )
     else:
-        values = zeros.at[block].add(jnp.broadcast_to(given, (len(block), *sizes)).astype(zeros.dtype))
-        values /= jnp.maximum(jnp.bincount(block, length=len(groups)), 1)[:, None, None]
+        given = given.astype(zeros.dtype).reshape(-1, 1, *sizes) - offset[block][..., None, None]
+        values = zeros.at[block].add(given)
+        values /= jnp.maximum(jnp.bincount(block.ravel(), length=len(groups)), 1)[:, None, None]
 
-    def frontier(counts: Array, values: Array, complexity: Array) -> tuple:
+    def frontier(counts: Array, values: Array, complexity: Array, offset: Array) -> tuple:
         # A block without trials gets a task that is solved at once, and no weight.
         values, seen = jnp.where(counts.any(), values, 0), counts.sum(1) + ~counts.any()
         span = jax.lax.stop_gradient(jnp.ptp(values))
-        curve = one_step_frontier(
-            normalize(seen), values, _BETAS.astype(span.dtype) / jnp.where(span > 0, span, 1)
-        )
-        rising = jax.lax.cummax(curve.information)
-        best = jnp.interp(complexity, rising, curve.utility)
-        return (curve.status.max(), curve.residual.max(), curve.steps.max()), (best, rising, curve.utility)
+        span = jnp.where(span > 0, span, 1)
+        curve = one_step_frontier(normalize(seen), values, _BETAS.astype(span.dtype) / span)
+        rising, utility = jax.lax.cummax(curve.information), curve.utility + offset
+        best = jnp.interp(complexity, rising, curve.utility) + offset
+        return (curve.status.max(), curve.residual.max(), curve.steps.max()), (best, rising, utility)
 
     def mean(values: Array) -> Array:
         used = (trials > 0).reshape(-1, *[1] * (values.ndim - 1))
@@ -123,8 +134,8 @@ def _measure(
         return next(sums) / next(sums)
 
     cell, complexity = (groups[:, 0], groups[:, 1]), estimate_information(counts, method=method)
-    report, curves = jax.vmap(frontier)(counts, values, jnp.nan_to_num(complexity))
-    reward = earned.sum((1, 2)) / jnp.maximum(trials, 1)
+    report, curves = jax.vmap(frontier)(counts, values, jnp.nan_to_num(complexity), offset)
+    reward = earned.sum((1, 2)) / jnp.maximum(trials, 1) + offset
     fields = (
         *(jnp.zeros(shape, part.dtype).at[cell].max(part) for part in report),
         *map(mean, (complexity, reward, *curves)),

@@ -8,21 +8,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from telicjax.behavior.learners import AbstractLearner
 from telicjax.behavior.likelihood import (
     Trials,
     of_subject,
-    require_parameters,
     run_trials,
     score,
     task_size,
     trials_of,
 )
-from telicjax.core.checks import is_traced, require_count
+from telicjax.behavior.traced_learner import as_traced
+from telicjax.core.checks import is_traced, require_count, require_key
+from telicjax.core.descent import descend
 from telicjax.core.implicit import OnFailure, detach
-from telicjax.core.minimize import at_minimum, descend
+from telicjax.core.minimize import at_minimum
 from telicjax.core.status import AbstractResult, Status
 from telicjax.worlds.episodes import Episodes
 
@@ -46,6 +47,7 @@ class ModelFit(AbstractResult):
         log_likelihood: `Σ log p(choice | earlier trials)`, in nats.
         held_out_log_likelihood: the same sum with each fold scored by a fit to the others; NaN without folds.
         n_trials: how many choices were scored.
+        reward_range: the rewards that count as 0 and 1 for a learner with `unit_rewards`.
     """
 
     model: AbstractLearner
@@ -53,11 +55,23 @@ class ModelFit(AbstractResult):
     log_likelihood: Float[Array, " subjects"]
     held_out_log_likelihood: Float[Array, " subjects"]
     n_trials: Int[Array, " subjects"]
+    reward_range: Float[Array, "subjects 2"]
+
+    @property
+    def on_bound(self) -> dict[str, Bool[Array, " subjects"]]:
+        """Whose estimate of each parameter is at an end of its range, so that the bound decided it."""
+        return {name: is_on_bound(value, *self.model.bounds[name]) for name, value in self.parameters.items()}
 
     @property
     def bic(self) -> Float[Array, " subjects"]:
         """`parameters · log n_trials - 2 log_likelihood`; lower is better."""
         return len(self.parameters) * jnp.log(jnp.maximum(self.n_trials, 1)) - 2 * self.log_likelihood
+
+
+def is_on_bound(estimates: Any, low: float, high: float) -> Any:
+    """Which estimates are within a ten-thousandth of their range from one of its ends."""
+    margin = 1e-4 * (high - low)
+    return (estimates <= low + margin) | (estimates >= high - margin)
 
 
 def fit_model(
@@ -68,6 +82,7 @@ def fit_model(
     n_starts: int = 10,
     folds: int | None = None,
     fixed: Sequence[str] = (),
+    reward_range: Float[ArrayLike, "*subjects 2"] | None = None,
     n_states: int | None = None,
     n_actions: int | None = None,
     max_steps: ArrayLike = 500,
@@ -79,22 +94,25 @@ def fit_model(
         folds: for a held-out likelihood, the number of consecutive runs into which each subject's trials are
             cut. The learner lives through every trial, but is fitted on the choices of the other runs only.
         fixed: parameters that keep the model's value.
+        reward_range: the task's least and greatest reward, which `unit_rewards` maps to 0 and 1. By default
+            they come from each subject's own rewards; see `AbstractLearner`.
         n_states, n_actions: needed if some arms were never chosen, or if traced episodes have no labels.
     """
     sizes = task_size(episodes, n_states, n_actions)
-    valid = require_parameters(model, episodes.n_subjects)
+    trials, ends, valid = trials_of(model, episodes, reward_range)
     fixed = [fixed] if isinstance(fixed, str) else fixed
     if unknown := [name for name in fixed if name not in model.bounds]:
         raise ValueError(f"fixed names {unknown[0]!r}, but the parameters are {', '.join(model.bounds)}")
     names = tuple(name for name in model.bounds if name not in fixed)
     folds = 0 if folds is None else require_count("folds", folds, 2)
     # The values of fitted parameters play no part, so their shapes need not cause a compilation.
-    model = model.replace(**{name: np.zeros(()) for name in names})
-    trials = _by_subject(trials_of(model, episodes), episodes)
-    counts = (require_count("n_starts", n_starts), folds)
-    return _fit(
-        model, trials, key, jnp.asarray(valid), jnp.asarray(max_steps), names, sizes, counts, on_failure
+    learner = as_traced(model.replace(**{name: np.zeros(()) for name in names}), sizes)
+    trials, counts = _by_subject(trials, episodes), (require_count("n_starts", n_starts), folds)
+    status, residual, steps, parameters, (likelihood, unseen, total) = _fit(
+        learner, trials, require_key(key), valid, jnp.asarray(max_steps), names, sizes, counts, on_failure
     )
+    fitted = model.replace(**parameters)
+    return ModelFit(status, residual, steps, fitted, parameters, likelihood, unseen, total, ends)
 
 
 def _by_subject(trials: Trials, episodes: Episodes) -> Trials:
@@ -190,7 +208,7 @@ def _fit(
     sizes: tuple[int, int],
     counts: tuple[int, int],
     on_failure: OnFailure,
-) -> ModelFit:
+) -> tuple:
     n_starts, folds = counts
     # Everyone gets the same candidates, so that a subject's fit does not depend on who else is in the table.
     candidates = jax.random.uniform(key, (n_starts * _CANDIDATES, len(names)), maxval=jnp.pi / 2)
@@ -223,4 +241,4 @@ def _fit(
     status, residual, steps, parameters, *scores = jax.vmap(fit_subject)(
         jnp.arange(len(trials.states)), trials
     )
-    return ModelFit(status, residual, steps, model.replace(**parameters), parameters, *scores)
+    return status, residual, steps, parameters, scores

@@ -79,7 +79,9 @@ def as_table(log_probs: Float[Array, "A N"], stack: Stack, single: bool) -> Tabu
 
 def centred(rewards: Array, stack: Stack, axis: int) -> Array:
     """Where nothing ends, a constant reward changes no choice, and would only use up digits."""
-    return rewards - jnp.where(stack.done.any(), 0, jax.lax.stop_gradient(rewards.mean(axis, keepdims=True)))
+    return rewards - jnp.where(
+        stack.done.any(), 0, jax.lax.stop_gradient(jnp.median(rewards, axis, keepdims=True))
+    )
 
 
 @eqx.filter_jit

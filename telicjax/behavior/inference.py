@@ -1,5 +1,6 @@
 """Inferring the goal behind observed episodes, by maximum likelihood."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,10 +15,13 @@ from telicjax.behavior.goal_policies import Setting, as_table, centred, setting_
 from telicjax.behavior.soft_values import Dynamics, dynamics_of, soft_log_probs, solve_values
 from telicjax.behavior.tally import Tally, tally
 from telicjax.core.checks import as_float, require, require_finite, require_shape, require_within
+from telicjax.core.descent import descend
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.linear import matmul
-from telicjax.core.minimize import at_minimum, descend
+from telicjax.core.minimize import at_minimum
+from telicjax.core.refine import refine
 from telicjax.core.status import AbstractResult, Status, bare
+from telicjax.core.tracing import traced
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
@@ -74,6 +78,8 @@ def infer_goal(
         network: a smooth equinox module that maps a state's features to those that are weighted. It is
             trained along with the weights, under the same penalty.
         default_policy: `π₀`; uniform over the legal actions unless given.
+        tolerance: the largest `residual` allowed. By default it is 1e-9 in float64 and 1e-5 in float32, but
+            the weights of plain features, whose units may be any, are refined as by `minimize`.
     """
     stack = stack_layouts(env)
     layouts, states, _ = stack.legal.shape
@@ -98,7 +104,13 @@ def infer_goal(
     options = jax.tree.map(jnp.asarray, _Options(penalty, tolerance, max_steps, valid))
     # From here on no shape depends on the number of episodes, so other data need no new compilation.
     counts = tally(steps, stack.probs.shape, by_move=episodes.actions is None)
-    return _infer(setting, counts, features, network, options, isinstance(env, Environment), on_failure)
+    arrays, rest = eqx.partition(network, eqx.is_inexact_array)
+    read = None
+    if network is not None and features is not None:
+        row = jax.ShapeDtypeStruct(features.shape[-1:], features.dtype)
+        read = traced(lambda arrays, row: eqx.combine(arrays, rest)(row), arrays, row)
+    goal = _infer(setting, counts, features, arrays, read, options, isinstance(env, Environment), on_failure)
+    return dataclasses.replace(goal, network=eqx.combine(goal.network, rest))
 
 
 class _Options(NamedTuple):
@@ -117,19 +129,23 @@ class _Loss(eqx.Module):
     regularization: Array
     scale: Array
     frame: Any
+    read: Any
     values: Float[Array, " N"]
     status: Array
 
     def goal(self, x: Array) -> tuple[Array, Any]:
-        arrays, rest = eqx.partition(self.frame, eqx.is_inexact_array)
-        return eqx.combine(ravel_pytree(arrays)[1](x / self.scale), rest)
+        return ravel_pytree(self.frame)[1](x / self.scale)
 
     def rewards(self, x: Array, features: Array | None) -> Array:
         weights, network = self.goal(x)
         if features is None:
             return weights
         rows = features.reshape(-1, features.shape[-1])
-        rows = rows if network is None else jax.vmap(network)(rows).reshape(len(rows), -1)
+        rows = (
+            rows
+            if self.read is None
+            else jax.vmap(self.read, (None, 0))(network, rows).reshape(len(rows), -1)
+        )
         return matmul(rows, weights).reshape(features.shape[:-1])
 
     def spread(self, x: Array) -> Float[Array, " N"]:
@@ -153,6 +169,7 @@ def _infer(
     seen: Tally,
     features: Any,
     network: Any,
+    read: Any,
     options: _Options,
     single: bool,
     on_failure: OnFailure,
@@ -163,27 +180,32 @@ def _infer(
     total, penalty = seen.counts.sum(), options.regularization
     if features is None:
         weights, scale = jnp.zeros(setting.stack.legal.shape[1], dtype), jnp.sqrt(1 + penalty)
-    elif network is None:
+    elif read is None:
         features = centred(features.astype(dtype), setting.stack, -2)
         weights = jnp.zeros(features.shape[-1], dtype)
         scale = jnp.sqrt(jnp.ptp(features.reshape(-1, len(weights)), 0) ** 2 + penalty)
     else:
         # Weights of 0 would hide the network from the gradient.
-        size = jax.eval_shape(network, features.reshape(-1, features.shape[-1])[0]).size
+        size = read.output.size
         weights, scale = jnp.full(size, size**-0.5, dtype), jnp.ones((), dtype)
-    start = ravel_pytree(eqx.filter((weights, network), eqx.is_inexact_array))[0]
+    start = ravel_pytree((weights, network))[0]
     values, scale = jnp.zeros(places, dtype), detach(jnp.where(scale > 0, scale, 1))
-    loss = _Loss(dynamics, features, seen, penalty, scale, (weights, network), values, jnp.int32(0))
+    loss = _Loss(dynamics, features, seen, penalty, scale, (weights, network), read, values, jnp.int32(0))
+
+    def loss_at(x: Array, values: Array) -> tuple:
+        here = detach(loss).solved(x, values)
+        return lambda x: bare(here(x), here.status), here.values
 
     def evaluate(x: Array, values: Array) -> tuple:
-        here = detach(loss).solved(x, values)
-        value, gradient = jax.value_and_grad(here)(x)
-        return bare(value, here.status), gradient, here.values
+        here, values = loss_at(x, values)
+        return *jax.value_and_grad(here)(x), values
 
-    valid = setting.valid & options.valid
-    outcome = descend(
-        evaluate, start, values, tolerance=options.tolerance, max_steps=options.max_steps, valid=valid
-    )
+    limits = {"max_steps": options.max_steps, "valid": setting.valid & options.valid}
+    if features is not None and read is None and options.tolerance is None:
+        # No scaling fixed in advance suits features with outliers, or ones that are nearly alike.
+        outcome = refine(loss_at, start, values, **limits)
+    else:
+        outcome = descend(evaluate, start, values, tolerance=options.tolerance, **limits)
     loss = eqx.tree_at(lambda loss: loss.values, loss, outcome.state.carry)
     x, _ = at_minimum(loss, outcome, on_failure)
     x = jnp.where(outcome.status == Status.INVALID_INPUT, jnp.nan, x)

@@ -24,8 +24,8 @@ class AbstractLearner(eqx.Module):
     """A model of one subject. Declare its parameters with `parameter` and write the three methods.
 
     The memory is any pytree of arrays. It starts afresh with each episode, and missed trials leave it as it
-    is. A learner that sets `unit_rewards` is given rewards from 0 to 1: if any lie outside, or if they are
-    all 0 or one other amount, they are scaled so that the data's least is 0 and its greatest 1.
+    is. A learner that sets `unit_rewards` is given rewards from 0 to 1: if any of a subject's lie outside, or
+    if they are all 0 or one other amount, they are scaled so that this subject's least is 0 and greatest 1.
     """
 
     unit_rewards: ClassVar[bool] = False

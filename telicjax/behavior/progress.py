@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from telicjax.core.checks import as_float, require, require_count, require_shape
+from telicjax.core.checks import as_float, require, require_count, require_finite, require_shape
 from telicjax.core.logspace import safe_log
 from telicjax.core.status import AbstractResult, Status
 from telicjax.telic.finite import FiniteExperiences
@@ -40,15 +40,18 @@ def telic_progress(
     *,
     features: Float[ArrayLike, "E T *K"] | None = None,
     window: int = 20,
+    feature_range: Float[ArrayLike, "*K 2"] | None = None,
 ) -> TelicProgress:
     """The telic state of the last `window` trials, and their telic distance to the most preferred state.
 
     For the distance, the window also holds one imagined trial, split evenly among the least and the greatest
-    of each feature in all the data. A run of losses is then far from winning, but not infinitely far.
+    of each feature in the subject's trials, or 0 and 1 where those fall short of the target. A run of losses
+    is then far from winning, but not infinitely far.
 
     Args:
         states: a representation, or the one state that is the target.
         features: of each trial; by default its reward.
+        feature_range: the task's least and greatest value of each feature, to imagine for every subject.
     """
     features = episodes.rewards if features is None else as_float(features)
     if features is None:
@@ -60,7 +63,12 @@ def telic_progress(
     features, mask = features.reshape(*shape, size), episodes.mask
     message = "features holds NaN or an infinite value on an answered trial"
     require(lambda xp, f, m: xp.isfinite(f) | ~m[..., None], features, mask, message=message)
-    return _progress(features, mask, states, min(require_count("window", window), shape[1]))
+    if feature_range is not None:
+        require_shape("feature_range", feature_range, (2,), (size, 2))
+        feature_range = as_float(feature_range)
+        require_finite("feature_range", feature_range)
+    window = min(require_count("window", window), shape[1])
+    return _progress(features, mask, episodes.subject, states, feature_range, window, episodes.n_subjects)
 
 
 def subject_means(values: Float[ArrayLike, "E ..."], episodes: Episodes) -> Float[Array, "subjects ..."]:
@@ -77,16 +85,42 @@ def _means(values: Array, subject: Array, subjects: int) -> Array:
     return (next(sums) / next(sums)).astype(values.dtype)
 
 
+def _extremes(
+    rows: Array, taken: Array, owner: Array, target: TelicState, given: Array | None, subjects: int
+) -> Float[Array, "subjects 2K K"]:
+    """Each subject's trials with the least of each feature, then those with the greatest."""
+    size = rows.shape[1]
+    signed = jnp.where(taken, jax.lax.stop_gradient(jnp.concatenate([rows, -rows], 1)), jnp.inf)
+    holds = signed == jax.ops.segment_min(signed, owner, subjects)[owner]
+    last = len(rows) - 1
+    first = jax.ops.segment_min(jnp.where(holds, jnp.arange(len(rows))[:, None], last), owner, subjects)
+    found = jnp.where(taken, rows, 0)[jnp.minimum(first, last)].reshape(subjects, 2, size, size)
+    if given is None:
+        low, high = found[:, 0], found[:, 1]
+        low = jnp.where(low > target.upper[None, None], jnp.minimum(low, 0), low)
+        high = jnp.where(high < target.lower[None, None], jnp.maximum(high, 1), high)
+        ends = jnp.stack([low, high], 1)
+    else:
+        ends = given.reshape(-1, 2).T[None, :, None].astype(rows.dtype)
+    return jnp.where(jnp.eye(size, dtype=bool)[None, None], ends, found).reshape(subjects, -1, size)
+
+
 @eqx.filter_jit
-def _progress(features: Array, mask: Array, states: Representation, window: int) -> TelicProgress:
+def _progress(
+    features: Array,
+    mask: Array,
+    subject: Array,
+    states: Representation,
+    feature_range: Array | None,
+    window: int,
+    subjects: int,
+) -> TelicProgress:
     rows, taken = features.reshape(mask.size, -1), mask.reshape(-1, 1)
-    extremes = [
-        jnp.argmin(jnp.where(taken, rows, jnp.inf), 0),
-        jnp.argmax(jnp.where(taken, rows, -jnp.inf), 0),
-    ]
-    imagined = rows[jnp.concatenate(extremes)]
+    owner = jnp.repeat(subject, mask.shape[1])
+    extremes = _extremes(rows, taken, owner, states.best, feature_range, subjects)
 
     def trial(index: Array) -> Any:
+        imagined = extremes[owner[index]]
         back = jnp.arange(window)
         held = (back <= index % mask.shape[1]) & taken[index - back, 0]
         recent = jnp.where(held[:, None], rows[index - back], imagined[:1])

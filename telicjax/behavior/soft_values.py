@@ -46,16 +46,20 @@ def solve_values(dynamics: Dynamics, rewards: Float[Array, " N"], start: Float[A
     """The fixed point `W = log Σ π₀ exp(γ E[r(s') + W(s')])`, with no derivative; `V = r + W`."""
     dynamics, rewards = detach((dynamics, rewards))
     immediate = _immediate(dynamics, rewards)
+    sizes = _expected(dynamics, dynamics.arriving, jnp.abs(rewards))
     eps = jnp.finfo(start.dtype).eps
 
     def step(values: Array) -> tuple[Array, Array, Array]:
         logits = immediate + _expected(dynamics, dynamics.continuing, values)
         error = logsumexp(logits, 0) - values
-        residual = jnp.max(jnp.abs(error)) / (1 + jnp.max(jnp.abs(values)) + jnp.max(jnp.abs(rewards)))
+        policy = jnp.exp(log_normalize(logits, 0))
+        # Each place is judged by the terms of its own equation, or one vast reward would excuse all errors.
+        terms = sizes + _expected(dynamics, dynamics.continuing, jnp.abs(values))
+        residual = jnp.max(jnp.abs(error) / (1 + jnp.abs(values) + jnp.sum(policy * terms, 0)))
 
         def improve(values: Array) -> Array:
             # Newton's step is the evaluation of the current policy, so it converges from anywhere.
-            flow = jnp.exp(log_normalize(logits, 0))[None] * dynamics.continuing
+            flow = policy[None] * dynamics.continuing
             change = stabilized_biconjugate_gradients(lambda x: x - sum(_expected(dynamics, flow, x)), error)
             return values + jnp.where(jnp.isfinite(change).all(), change, error)
 

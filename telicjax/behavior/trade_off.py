@@ -10,10 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from telicjax.behavior.tally import Tally, tally
 from telicjax.core.checks import require, require_shape, require_within
+from telicjax.core.descent import descend
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.logspace import normalize, safe_log
 from telicjax.core.loop import Outcome
-from telicjax.core.minimize import descend, solve_hessian
+from telicjax.core.minimize import solve_hessian
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.request import Request

@@ -10,6 +10,9 @@ from jaxtyping import Float
 if TYPE_CHECKING:
     import pandas as pd
 
+SPACE_BAR = " "
+"""A cell of one space, which a file must quote. It is a label, but among numbers a blank."""
+
 _BLANKS = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>"})
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -20,7 +23,7 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 def numbers(table: "pd.DataFrame", column: Any) -> Float[np.ndarray, " rows"]:
     """A column as finite numbers, with NaN for blanks. Any other cell is named in a `ValueError`."""
     codes, distinct = table[column].factorize()
-    texts = [clean(value) for value in distinct]
+    texts = [clean(str(value).strip()) for value in distinct]
     commas = [text for text in texts if text and _DECIMAL_COMMA.fullmatch(text)]
     # 1,234 could be either; one 0,5 in a column without points settles it.
     if not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in text for text in texts if text):
@@ -36,6 +39,8 @@ def numbers(table: "pd.DataFrame", column: Any) -> Float[np.ndarray, " rows"]:
 
 def clean(value: Any) -> str | None:
     """A cell's text without stray spacing, or `None` if it is blank."""
+    if str(value) == SPACE_BAR:
+        return SPACE_BAR
     text = " ".join(unicodedata.normalize("NFC", str(value)).split())
     return None if text.lower() in _BLANKS else text
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from telicjax.io.cells import as_number, numbers, place
+from telicjax.io.cells import SPACE_BAR, as_number, numbers, place
 from telicjax.io.labels import as_label, encode, is_total
 from telicjax.io.tables import find_columns, read_cells
 from telicjax.io.text import naming
@@ -73,7 +73,7 @@ def _evident_layout(cells: "pd.DataFrame", columns: Sequence[str]) -> Layout:
         # A long table whose weights have another name must not be taken for a wide one.
         find_columns(top, columns[:2])
     except ValueError:
-        if not isinstance(top[0], str):
+        if not isinstance(top[0], str) or top[0] == SPACE_BAR:
             return "wide"
         if not any(map(is_text, top)):
             numbered = [as_number(str(cell)) for cell in top] in (

@@ -108,7 +108,7 @@ def _suspect(labels: Sequence[Label], counts: Int[np.ndarray, " labels"]) -> tup
 
 
 def _plain(label: Label) -> str:
-    return unicodedata.normalize("NFKC", str(label)).casefold().strip(" .,;'*_")
+    return unicodedata.normalize("NFKC", str(label)).casefold().strip(" .,;'*_") or str(label)
 
 
 def _sentinel(values: np.ndarray) -> int | None:

@@ -48,6 +48,20 @@ def pad_lists(
     return padded, steps - answered.sum(1)
 
 
+def split_rows(codes: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray, tuple, tuple]:
+    """Cut each row's used entries into one piece for each code.
+
+    Returns each piece's row and code, and where the entries are in the rows and in the pieces.
+    """
+    # An empty row still gives a piece, so that no subject is lost.
+    rows, steps = np.nonzero(used | (~used.any(1, keepdims=True) & (np.arange(used.shape[1]) == 0)))
+    keys = rows * (codes.max() + 1) + codes[rows, steps]
+    order = np.argsort(keys, stable=True)
+    distinct, starts, piece = np.unique(keys[order], return_index=True, return_inverse=True)
+    slots = piece, np.arange(len(order)) - starts[piece]
+    return *np.divmod(distinct, codes.max() + 1), (rows[order], steps[order]), slots
+
+
 def _sequences(name: str, episodes: Sequence[Any]) -> list[np.ndarray]:
     try:
         rows = [np.asarray(row, float) for row in episodes]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from telicjax.io.cells import clean, numbers
+from telicjax.io.cells import SPACE_BAR, clean, numbers
 from telicjax.io.text import naming, read_text
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 MAX_BYTES = 256 * 2**20
 
 _SEPARATORS = "\t;,"
+# Excel's way to name the separator. Saving the file again may quote the line or pad it with empty cells.
+_DECLARATION = re.compile(r'\A"?sep=(.)"?[\t;, ]*$', re.IGNORECASE | re.MULTILINE)
 # The header is sought in this many rows and characters.
 _HEADER_ROWS, _HEADER_SIZE = 30, 2**20
 
@@ -32,7 +34,7 @@ def read_table(
     """A UTF-8 table separated by commas, semicolons or tabs, indexed by line number. Errors name the file.
 
     A column of numbers or of `true` and `false` is numeric, and any other is text. Blank, `NaN`, `NA` and
-    `N/A` cells are NaN, and empty rows are skipped.
+    `N/A` cells are NaN. Empty rows are skipped, and a first line such as `sep=;` names the separator.
 
     Args:
         columns: the columns to read, matched whatever their case and spacing. Lines above the header that
@@ -98,18 +100,18 @@ def _rows(text: str, separator: str, *, strict: bool) -> Iterator[tuple[int, lis
     line = 1
     try:
         for row in reader:
-            if "".join(row).strip():
+            if "".join(row).strip() or row == [SPACE_BAR]:
                 yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}; check the quotation marks from there on") from None
 
 
-def _find_header(text: str, columns: Sequence[str] | None) -> tuple[str, int, list[str]]:
+def _find_header(text: str, columns: Sequence[str] | None, separators: str) -> tuple[str, int, list[str]]:
     """The separator, and the first row's line and cells."""
     wanted = set(map(_folded, columns or ()))
     candidates = []
-    for separator in _SEPARATORS:
+    for separator in separators:
         rows = list(itertools.islice(_rows(text[:_HEADER_SIZE], separator, strict=False), _HEADER_ROWS))
         for line, row in rows if wanted else rows[:1]:
             matches = len(wanted & set(map(_folded, row)))
@@ -127,7 +129,9 @@ def _parse(text: str, columns: Sequence[str] | None, header: bool) -> "pd.DataFr
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"line {line} holds a NUL character; save the file as CSV in UTF-8")
-    separator, top, first = _find_header(text, columns)
+    declared = _DECLARATION.match(text)
+    text = text[declared.end() :] if declared else text
+    separator, top, first = _find_header(text, columns, declared[1] if declared else _SEPARATORS)
     names: list[Any] = [name.strip() for name in first] if header else list(range(len(first)))
     kept = list(range(len(names))) if columns is None else find_columns(names, columns)
     lines, cells = [], []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from telicjax.io.cells import numbers, place
+from telicjax.io.cells import SPACE_BAR, numbers, place
 from telicjax.io.labels import Label, as_labels, encode, is_among, show
 from telicjax.io.missing import Missing, check_groups, check_labels, check_rewards, missing_codes
 from telicjax.io.ragged import require_size
@@ -77,7 +77,10 @@ def read_rows(source: "str | Path | pd.DataFrame", columns: Iterable[Any], where
 
 def _without_breaks(table: "pd.DataFrame", columns: Mapping[str, Any]) -> "pd.DataFrame":
     """Leave out rows such as instructions and pauses, which have neither a step nor a place in an episode."""
-    blank = {role: table[name].isna().to_numpy() for role, name in columns.items()}
+    blank = {
+        role: (table[name].isna() | table[name].isin([SPACE_BAR])).to_numpy()
+        for role, name in columns.items()
+    }
     no_step = np.all([blank.pop(role) for role in _STEPS if role in columns], axis=0)
     return table.loc[~(no_step & np.any(list(blank.values()), axis=0))]
 
@@ -88,7 +91,8 @@ def _steps(
     """Each row's state, action and reward, the labels of the first two, and whether the row has them all."""
     codes, steps, labels = missing_codes(missing, columns), {}, {}
     for role in (role for role in ("state", "action") if role in columns):
-        steps[role], labels[role] = encode(table, columns[role], missing=codes[role], labels=given.get(role))
+        blanks = codes[role] | ({SPACE_BAR} if role == "state" and given.get(role) is None else set())
+        steps[role], labels[role] = encode(table, columns[role], missing=blanks, labels=given.get(role))
         if given.get(role) is None:
             check_labels(table, columns[role], role, steps[role], labels[role])
     answered = np.all([values >= 0 for values in steps.values()], axis=0)
@@ -116,15 +120,22 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
     for role in (role for role in _GROUPS if role in columns):
         groups[role], labels[role] = _groups(table, columns[role], role, given.get(role))
     steps, step_labels, answered = _steps(table, columns, missing, given)
-    episode = np.zeros(len(table), np.int64)
-    for values in groups.values():
-        episode = np.unique(episode * (values.max() + 1) + values, return_inverse=True)[1]
+    trial = _trial_numbers(table, columns.get("trial"))
+    cuts = dict(groups)
+    if "condition" in groups:
+        cuts["condition"] = np.where(_interleaved(table, columns, groups, trial), 0, groups["condition"])
+    episode = _combine(cuts.values(), len(table))
     first = np.unique(episode, return_index=True)[1]
-    position = _positions(table, columns.get("trial"), episode)
+    position = _positions(table, columns.get("trial"), trial, episode)
     lengths = np.zeros(len(first), np.int64)
     np.maximum.at(lengths, episode, position + 1)
     require_size(len(first), int(lengths.max()))
     arrays = {role: values[first] for role, values in groups.items()}
+    if "condition" in groups and np.any(arrays["condition"][episode] != groups["condition"]):
+        least = np.full(len(first), len(labels["condition"]), np.int32)
+        np.minimum.at(least, episode, groups["condition"])
+        arrays["condition"] = np.repeat(least[:, None], lengths.max(), axis=1)
+        arrays["condition"][episode, position] = groups["condition"]
     for role, values in steps.items():
         blank = 0 if role == "reward" else -1
         arrays[role] = np.full((len(first), lengths.max()), blank, values.dtype)
@@ -137,7 +148,7 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
 def _groups(
     table: "pd.DataFrame", column: Any, role: str, given: Sequence | None
 ) -> tuple[np.ndarray, tuple]:
-    codes, labels = encode(table, column, labels=given)
+    codes, labels = encode(table, column, missing=[SPACE_BAR], labels=given)
     if np.any(codes < 0):
         raise ValueError(
             f"{place(table, codes < 0, column)}: the cell is blank, but every trial needs a value; "
@@ -148,11 +159,55 @@ def _groups(
     return codes, labels
 
 
-def _positions(table: "pd.DataFrame", column: Any, episode: np.ndarray) -> np.ndarray:
-    """Each row's step within its episode: by the trial numbers, gaps included, or else in file order."""
+def _combine(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
+    """One code from 0 for each combination of the columns' codes, in sorted order."""
+    combined = np.zeros(rows, np.int64)
+    for codes in columns:
+        combined = np.unique(combined * (codes.max() + 1) + codes, return_inverse=True)[1]
+    return combined
+
+
+def _trial_numbers(table: "pd.DataFrame", column: Any) -> np.ndarray:
     trial = np.arange(len(table)) if column is None else numbers(table, column)
     if np.any(bad := ~(trial % 1 == 0) | (np.abs(trial) >= 2**53)):
         raise ValueError(f"{place(table, bad, column)}: a trial number must be a whole number")
+    return trial
+
+
+def _interleaved(
+    table: "pd.DataFrame", columns: Mapping[str, Any], groups: Mapping[str, np.ndarray], trial: np.ndarray
+) -> np.ndarray:
+    """The rows of the subjects for whom a condition comes back after another, within one run of trials."""
+    rows, subject = np.arange(len(table)), groups.get("subject", np.zeros(len(table), int))
+    run = _combine((codes for role, codes in groups.items() if role != "condition"), len(table))
+    part = _combine((run, groups["condition"]), len(table))
+
+    def of_subjects(marked: np.ndarray) -> np.ndarray:
+        return np.isin(subject, subject[marked])
+
+    def returns(time: np.ndarray) -> np.ndarray:
+        order = np.lexsort((time, run))
+        entered = order[np.diff(part[order], prepend=-1) != 0]
+        return of_subjects(np.bincount(part[entered])[part] > 1)
+
+    if "trial" not in columns:
+        return returns(rows)
+    slot = _combine((run, np.unique(trial, return_inverse=True)[1]), len(table))
+    repeated = np.bincount(slot)[slot] > 1
+    # Numbers that start again in each condition make it a run of its own, unless the rows say otherwise.
+    order = np.argsort(part, stable=True)
+    shuffled = of_subjects(order[1:][(np.diff(part[order]) == 0) & (np.diff(trial[order]) <= 0)])
+    if np.any(doubtful := repeated & returns(rows) & ~shuffled):
+        raise ValueError(
+            f"{place(table, doubtful, columns['trial'])}: trial {trial[np.argmax(doubtful)]:g} comes in "
+            "several conditions, whose rows alternate. If they are one history in the table's order, leave "
+            f"out trial; if they are separate, name {columns['condition']!r} as the block or episode too"
+        )
+    return returns(trial) & ~of_subjects(repeated)
+
+
+def _positions(table: "pd.DataFrame", column: Any, trial: np.ndarray, episode: np.ndarray) -> np.ndarray:
+    """Each row's step within its episode: by the trial numbers, gaps included, or else in file order."""
     order = np.lexsort((trial, episode))
     starts = np.searchsorted(episode[order], np.arange(episode.max() + 1))
     if column is None:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from telicjax.behavior.complexity import policy_complexity
 from telicjax.behavior.estimates import Estimator, Interval, bootstrap_interval
 from telicjax.behavior.learners import QLearner
-from telicjax.behavior.likelihood import simulate_choices
 from telicjax.behavior.progress import subject_means, telic_progress
+from telicjax.behavior.simulation import simulate_choices
 from telicjax.core.information import bits
 from telicjax.plots.behavior import condition_colours, legend, plot_reward_complexity, plot_trial_curve
 from telicjax.studies.study import Count, Run
@@ -30,6 +30,7 @@ class Config(ChoiceConfig, frozen=True, kw_only=True):
     epsilon: Annotated[float, msgspec.Meta(ge=0.001, lt=1)]
     window: Annotated[int, msgspec.Meta(ge=1, le=1000)]
     simulated: tuple[Count, Count, Count]
+    best_reward: float | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,13 +56,27 @@ def simulate(config: Config, key: jax.Array) -> tuple[Episodes, str]:
     return episodes, describe(episodes, "SIMULATED Q-learners (set data=FILE for your own)")
 
 
+def _reward_scale(episodes: Episodes, frontier: np.ndarray) -> tuple[float, float, float]:
+    """The least reward, the most that a policy can earn on average in every condition, and the greatest.
+
+    They are medians over subjects, so that one subject's luck does not move everyone's goal.
+    """
+    mask = np.asarray(episodes.mask)
+    owner = np.broadcast_to(np.asarray(episodes.subject)[:, None], mask.shape)[mask]
+    own = pd.Series(np.asarray(episodes.rewards)[mask]).groupby(owner).agg(["min", "max"]).to_numpy()
+    tops = pd.DataFrame(frontier[..., -1])
+    low, best, high = np.median(own[:, 0]), np.nanmin(tops.median()), np.median(own[:, 1])
+    if not low < best:
+        low, best, high = own.min(), np.nanmax(tops), own.max()
+    return float(low), float(best), float(high)
+
+
 def compute(config: Config, run: Run) -> xr.Dataset:
     simulating, resampling = jax.random.split(run.key)
     episodes, source = load_choices(config) if config.data else simulate(config, simulating)
     rewards = np.asarray(episodes.rewards)[np.asarray(episodes.mask)]
-    low, high = float(rewards.min()), float(rewards.max())
-    if low == high:
-        raise ValueError(f"every reward is {low:g}, so there is nothing to trade against complexity")
+    if rewards.min() == rewards.max():
+        raise ValueError(f"every reward is {rewards[0]:g}, so there is nothing to trade against complexity")
     run.say(f"measuring the policies of {episodes.n_subjects:,} subjects")
     measures, cells = policy_complexity(episodes, method=config.estimator), ("subject", "condition")
     names = (*_MEASURES, "n_trials", "converged", "frontier_complexity", "frontier_reward")
@@ -71,8 +86,13 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         {role: label_names(episodes, role) for role in cells},
     )
     run.say("following the telic state trial by trial")
-    bins = Representation.bins(config.epsilon * (high - low), low=low, high=high)
-    progress = telic_progress(episodes, bins, window=config.window)
+    low, best, high = _reward_scale(episodes, arrays["frontier_reward"])
+    best = best if config.best_reward is msgspec.UNSET else config.best_reward
+    if config.best_reward is not msgspec.UNSET and not low < best <= high:
+        raise ValueError(f"best_reward must be above {low:g} and at most {high:g}, as the rewards are")
+    bins = Representation.bins(config.epsilon * (best - low), low=low, high=best)
+    episodes = episodes.by_condition()
+    progress = telic_progress(episodes, bins, window=config.window, feature_range=np.array([low, high]))
     usable = np.asarray(episodes.mask & progress.converged)
     conditions = [np.asarray(episodes.condition)[:, None] == i for i in range(results.sizes["condition"])]
     for name in _CURVES:
@@ -90,7 +110,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         method=(
             f"Complexity is the {config.estimator.replace('_', '-')} estimate of I(S;A) in each block. "
             f"The best telic state is a mean reward of at least {float(bins.best.lower[0]):.3g} "
-            f"over {config.window} trials."
+            f"over {config.window} trials, where the best policy earns {best:.3g}."
         ),
     ).assign_coords(statistic=list(Interval._fields), trial=np.arange(results.sizes["trial"]) + 1)
 

@@ -9,10 +9,17 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
-from telicjax.behavior.comparison import LEARNERS, compare_models, recover_parameters, summarize_fits
+from telicjax.behavior.comparison import (
+    LEARNERS,
+    compare_models,
+    name_marked,
+    recover_parameters,
+    summarize_fits,
+)
 from telicjax.behavior.estimates import Interval, bootstrap_interval
+from telicjax.behavior.fitting import is_on_bound
 from telicjax.behavior.learners import TelicLearner
-from telicjax.behavior.likelihood import simulate_choices
+from telicjax.behavior.simulation import simulate_choices
 from telicjax.plots.behavior import plot_model_scores, plot_recovery
 from telicjax.studies.study import Count, Run
 from telicjax.studies.trials import ChoiceConfig, describe, dropped_by_subject, label_names, load_choices
@@ -83,12 +90,24 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     return results.assign(dropped=("subject", dropped_by_subject(episodes)), source=data)
 
 
+def _on_bound(results: xr.Dataset) -> dict[str, dict[str, np.ndarray]]:
+    """By model and parameter, whose estimate is on a bound."""
+    marks = {model: {} for model in results["model"].values.tolist()}
+    for model, name, estimate in zip(
+        *(results[f].values for f in ("owner", "symbol", "estimate")), strict=True
+    ):
+        marks[model][str(name)] = is_on_bound(estimate, *LEARNERS[model]().bounds[name])
+    return marks
+
+
 def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     fits = results[[*_SCORES, "dropped"]].to_dataframe(["model", "subject"]).reset_index()
     recovery = results[["owner", "symbol", "correlation", "recovery_failures"]].to_dataframe()
     recovery.columns = ["model", "parameter", "correlation", "not_converged"]
     for (model, name, *_), estimate in zip(recovery.to_numpy(), results["estimate"].values, strict=True):
         fits.loc[fits["model"] == model, name] = estimate
+    marks = _on_bound(results).values()
+    fits["on_bound"] = [names for marked in marks for names in name_marked(marked, results.sizes["subject"])]
     return {"models": summarize_fits(fits), "recovery": recovery.reset_index(drop=True), "parameters": fits}
 
 
@@ -129,6 +148,14 @@ def summary(results: xr.Dataset) -> list[str]:
         f"{row['not_converged']:.0f} fits did not converge."
         for name, row in made["models"].iterrows()
     ]
+    bounded = [
+        f"{model} {name} for {marked.sum()} of {len(marked)} subjects"
+        for model, marks in _on_bound(results).items()
+        for name, marked in marks.items()
+        if marked.any()
+    ]
+    if bounded:
+        lines.append(f"These estimates lie on a bound of their range: {', '.join(bounded)}.")
     weak = made["recovery"][~(made["recovery"]["correlation"] >= 0.9)]
     listed = ", ".join(f"{model} {name} ({_correlation(r)})" for model, name, r, _ in weak.to_numpy())
     if listed:

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from telicjax.core.checks import as_float, is_traced, require, require_finite, require_shape
 from telicjax.io.labels import Label
 from telicjax.io.missing import Missing
-from telicjax.io.ragged import pad_lists
+from telicjax.io.ragged import pad_lists, split_rows
 from telicjax.io.trials import Where, read_trials
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ class Episodes(eqx.Module):
         actions: the action taken in that state, or `None` if only states were recorded.
         rewards: the reward that followed, 0 outside `mask`, or `None`.
         subject: whose episode it is.
-        condition: its condition, which also picks its environment where there are several layouts.
+        condition: its condition or, where conditions alternate within episodes, each step's. It also picks
+            the environment where there are several layouts.
         block: its block.
         dropped: how many of its trials were missed.
         labels: what the codes stand for.
@@ -51,7 +52,7 @@ class Episodes(eqx.Module):
     actions: Int[Array, "E T"] | None
     rewards: Float[Array, "E T"] | None
     subject: Int[Array, " E"]
-    condition: Int[Array, " E"]
+    condition: Int[Array, "E *T"]
     block: Int[Array, " E"]
     dropped: Int[Array, " E"]
     labels: Labels = eqx.field(static=True)
@@ -71,7 +72,8 @@ class Episodes(eqx.Module):
     ) -> None:
         """From padded arrays, of which steps outside `mask` are ignored. A bandit has `states=None`.
 
-        `subject` and `block` hold any label for each episode, and `condition` codes or text.
+        `subject` and `block` hold any label for each episode, and `condition` codes or text for each
+        episode or each step.
         """
         if states is None and actions is None:
             raise ValueError("give states, actions or both")
@@ -96,9 +98,9 @@ class Episodes(eqx.Module):
             self.states = jnp.asarray(codes)
             self.actions = None if actions is None else jnp.asarray(taken)
             self.rewards = None if rewards is None else as_float(rewards)
-            self.subject, subjects = _group("subject", subject, labels.subject, shape[0])
-            self.condition, conditions = _group("condition", condition, labels.condition, shape[0])
-            self.block, blocks = _group("block", block, labels.block, shape[0])
+            self.subject, subjects = _group("subject", subject, labels.subject, shape[:1])
+            self.condition, conditions = _group("condition", condition, labels.condition, shape[:1], shape)
+            self.block, blocks = _group("block", block, labels.block, shape[:1])
             self.dropped = jnp.asarray(
                 np.zeros(shape[0], np.int32) if dropped is None else dropped, jnp.int32
             )
@@ -151,9 +153,10 @@ class Episodes(eqx.Module):
     ) -> Self:
         """From a file or DataFrame with one row a step, given the names of its columns.
 
-        Rows that agree in `subject`, `condition`, `block` and `episode` form one episode. A trial with a
-        blank state, action or reward is missed, and counted in `dropped`. A value that looks like a missing
-        code is named in a `ValueError` until `missing` or the labels say what it is.
+        Rows that agree in `subject`, `condition`, `block` and `episode` form one episode, except that
+        conditions which alternate stay in one history. A trial with a blank state, action or reward is
+        missed, and counted in `dropped`. A value that looks like a missing code is named in a `ValueError`
+        until `missing` or the labels say what it is.
 
         Args:
             trial: a column that numbers the steps of an episode; its gaps are missed trials. By default the
@@ -218,6 +221,8 @@ class Episodes(eqx.Module):
 
     def select(self, chosen: Any) -> Self:
         """The episodes picked by a boolean mask, indices or a slice. Subjects left with none are removed."""
+        if not isinstance(chosen, slice) and np.ndim(chosen) > 1:
+            raise ValueError("select picks whole episodes; to pick a condition, call by_condition() first")
         picked = jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], self)
         kept, subject = np.unique(picked.subject, return_inverse=True)
         names = self.labels.subject or range(self.n_subjects)
@@ -230,6 +235,30 @@ class Episodes(eqx.Module):
             block=picked.block,
             dropped=picked.dropped,
             labels=self.labels._replace(subject=tuple(names[i] for i in kept)),
+        )
+
+    def by_condition(self) -> Self:
+        """Episodes in which conditions alternate, cut into one for each condition."""
+        if self.condition.ndim == 1:
+            return self
+        host = jax.tree.map(np.asarray, self)
+        episode, condition, (rows, steps), slots = split_rows(host.condition, host.states >= 0)
+
+        def moved(values: Any, blank: int) -> Any:
+            pieces = np.full((len(episode), slots[1].max(initial=0) + 1), blank, values.dtype)
+            pieces[slots] = values[rows, steps]
+            return pieces
+
+        return type(self)(
+            moved(host.states, -1),
+            None if host.actions is None else moved(host.actions, -1),
+            rewards=None if host.rewards is None else moved(host.rewards, 0),
+            subject=host.subject[episode],
+            condition=condition,
+            block=host.block[episode],
+            # A skipped trial has no condition, so an episode's first piece counts them all.
+            dropped=host.dropped[episode] * (np.diff(episode, prepend=-1) != 0),
+            labels=self.labels,
         )
 
     def until(self, state: Int[ArrayLike, "..."]) -> Self:
@@ -256,10 +285,12 @@ def _codes(name: str, values: Any, least: int = -1) -> Any:
     return values.astype(np.int32)
 
 
-def _group(name: str, values: Any, labels: tuple | None, size: int) -> tuple[Array, tuple | None]:
+def _group(
+    name: str, values: Any, labels: tuple | None, *shapes: tuple[int, ...]
+) -> tuple[Array, tuple | None]:
     if values is None:
-        return jnp.asarray(np.zeros(size, np.int32)), labels or (0,)
-    require_shape(name, values, (size,))
+        return jnp.asarray(np.zeros(shapes[0], np.int32)), labels or (0,)
+    require_shape(name, values, *shapes)
     values = values if is_traced(values) else np.asarray(values)
     # A condition's number picks a layout, so it is never renumbered.
     if labels is None and not is_traced(values) and (name != "condition" or values.dtype.kind not in "iu"):

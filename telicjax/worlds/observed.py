@@ -66,13 +66,14 @@ def observe(episodes: Episodes, stack: Stack) -> Steps:
         "env has no such legal action there"
         if episodes.actions is not None
         else "no legal action makes this move",
+        # Sorted labels need not be in env's order, and then the moves do not follow from the actions.
+        "the action cannot make this move; check action_labels"
+        if episodes.labels.action is not None
+        else "the action cannot make this move; choices that form no path need an episode each",
     )
     if not is_traced(faults):
-        for fault, reason in zip(faults, reasons, strict=False):
+        for fault, reason in zip(faults, reasons, strict=True):
             _refuse(episodes, np.asarray(fault), reason)
-        # Sorted labels need not be in env's order, and then the moves do not follow from the actions.
-        if episodes.labels.action is not None:
-            _refuse(episodes, np.asarray(faults[3]), "the action cannot make this move; check action_labels")
     return steps
 
 
@@ -81,7 +82,7 @@ def _match(states: Array, actions: Array | None, following: Array, condition: Ar
     layouts, size, arms = stack.legal.shape
     # Episodes that a jitted function closes over are constants, which the compiler folds very slowly.
     states, actions, following = jax.lax.optimization_barrier((states, actions, following))
-    layout = jnp.broadcast_to(condition[:, None] * (layouts > 1), states.shape)
+    layout = jnp.broadcast_to(condition.reshape(len(states), -1) * (layouts > 1), states.shape)
     pairs = jnp.clip(layout, 0, layouts - 1), jnp.clip(states, 0, size - 1)
     legal = stack.legal[pairs]
     leads = (stack.successors[pairs] == following[..., None, None]) & legal[..., None]
@@ -98,7 +99,7 @@ def _match(states: Array, actions: Array | None, following: Array, condition: Ar
         mask & ~jnp.any(chances > 0, axis=-1),
         mask & (following >= 0) & ~jnp.any(chances * moves.sum(-1) > 0, axis=-1),
     )
-    valid = stack.valid & ~jnp.any(faults[0] | faults[1] | faults[2])
+    valid = stack.valid & ~jnp.any(faults[0] | faults[1] | faults[2] | faults[3])
     return Steps(pairs[0] * size + pairs[1], outcomes, jnp.where(mask[..., None], chances, 0), valid), faults
 
 

@@ -138,3 +138,25 @@ def test_bad_requests_are_refused(states, actions, options, message):
     options = {"features": FEATURES, "discount": 0.8} | options
     with pytest.raises(ValueError, match=message):
         tx.infer_goal(tx.Episodes.from_lists(states, actions), environment(), **options)
+
+
+def test_a_vast_penalty_in_one_state_leaves_the_others_exact(dtype):
+    rewards, line = np.array([-1e7, 0, 1, 0.3, 0, 0.5]), tx.grid_layouts(np.ones((1, 1, 6)))[0]
+    far, near = (tx.goal_policy(np.maximum(rewards, least), line, discount=0.9) for least in (-1e7, -50))
+    assert_allclose(far.probs, near.probs, atol=1e-5)
+
+
+def test_a_network_reads_todays_values():
+    gain, episodes = np.ones(2), tx.Episodes(STATES, ACTIONS)
+
+    def network(row):
+        return gain * row
+
+    def weights():
+        return tx.infer_goal(
+            episodes, environment(), FEATURES, discount=0.8, regularization=0, network=network
+        ).weights
+
+    before = weights()
+    gain *= 2
+    assert_allclose(weights(), before / 2, rtol=1e-5)

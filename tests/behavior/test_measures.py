@@ -87,3 +87,8 @@ def test_telic_progress_is_a_binary_divergence():
     )
     assert progress.state.tolist() == [[0, 0, -1, 2, 3, 3, 3], [3] + [-1] * 6]
     assert_allclose(tx.subject_means(progress.moments[..., 0], episodes)[0, :3], [0.5, 0, np.nan])
+
+
+def test_counts_beyond_32_bits_do_not_wrap(dtype):
+    assert_allclose(tx.estimate_information(COUNTS * 2**32), plug_in(COUNTS), rtol=1e-4)
+    assert_allclose(tx.estimate_information((COUNTS * 2**32).tolist()), plug_in(COUNTS), rtol=1e-4)

@@ -1,3 +1,5 @@
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -5,7 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from telicjax.core.minimize import DENSE_SIZE, minimize
+from telicjax.core.descent import DENSE_SIZE
+from telicjax.core.minimize import minimize
 from telicjax.core.status import Status
 
 
@@ -72,3 +75,36 @@ def test_a_module_is_a_start():
 def test_nothing_to_optimize_is_refused():
     with pytest.raises(ValueError, match="start"):
         minimize(rosenbrock, jnp.array([1, 2]), 1.0)
+
+
+@pytest.mark.parametrize("height", [1e-10, 1e10])
+def test_the_objectives_units_do_not_matter(dtype, height):
+    result = minimize(lambda x, t: height * rosenbrock(x, t), jnp.array([-1.2, 1.0]), 0.7)
+    assert result.converged
+    assert_allclose(result.params, [0.7, 0.49], atol=1e-4)
+
+
+def test_a_saddle_is_left_and_a_flat_direction_is_not(dtype):
+    saddle = minimize(lambda x, _: (x[0] * x[1] - 1) ** 2, jnp.zeros(2))
+    assert saddle.converged and saddle.value < 1e-10
+    shares = jnp.array([0.2, 0.3, 0.5])
+    flat = minimize(lambda x, _: -jnp.sum(shares * jax.nn.log_softmax(x)), jnp.array([40.0, 0, -40]))
+    assert flat.converged
+    assert_allclose(jax.nn.softmax(flat.params), shares, 1e-5)
+
+
+def test_a_tolerance_is_in_the_objectives_units():
+    result = minimize(exponential, 0.0, 3.0, tolerance=1e-3)
+    assert result.converged and 1e-12 < abs(np.exp(result.params) - 3) <= 1e-3
+
+
+def test_todays_values_are_read_without_compiling_again(monkeypatch):
+    target = np.array([1.0, 2])
+
+    def objective(x, _):
+        return exponential(x, target)
+
+    for _ in range(2):
+        assert_allclose(minimize(objective, jnp.zeros(2)).params, np.log(target), atol=1e-12)
+        target += 1
+        monkeypatch.setattr(sys.modules[minimize.__module__], "refine", None)

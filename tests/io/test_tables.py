@@ -37,6 +37,8 @@ DIALECTS = {
     "tab": PLAIN.replace(",", "\t"),
     "semicolon": PLAIN.replace(",", ";"),
     "decimal comma": PLAIN.replace(",", ";").replace(".", ","),
+    "declared separator": "sep=|\n" + PLAIN.replace(",", "|"),
+    "declaration saved again": '"sep=;";;;\n' + PLAIN.replace(",", ";"),
     "quoted": quoted(PLAIN),
     "comma in a header": PLAIN.replace("\n", ",0\n").replace("reward,0", 'reward,"group (HC=0,SZ=1)"'),
     "windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
@@ -263,3 +265,18 @@ def test_fuzzed_files_are_read_or_explained(file):
                 )
                 outcomes.add("explained")
     assert outcomes == {"read", "explained"}
+
+
+def test_a_quoted_space_is_the_space_bar_and_a_bare_one_is_blank(file):
+    path = file('subject,trial,choice,reward\n1,1," ",1\n1,2,",",0\n1,3, ,0\n1,4,"",0\n1,5," "," "\n')
+    for source in (path, tx.read_table(path)):
+        arrays, labels, dropped = read(source)
+        assert labels["action"] == (" ", ",") and dropped == [3]
+        assert arrays["action"].tolist() == [[0, 1, -1, -1, -1]]
+    assert read(path, " ").dropped == [4]
+
+
+def test_a_declared_separator_is_no_header_and_keeps_the_line_numbers(file):
+    table = tx.read_table(file("sep=;\na,b;c\n1,5;2\n"))
+    assert table.to_dict("index") == {3: {"a,b": 1.5, "c": 2}}
+    assert tx.read_joint(file("sep=;\n3;1\n2;5\n")).table.tolist() == [[3, 1], [2, 5]]

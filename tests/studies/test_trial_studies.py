@@ -62,3 +62,27 @@ def test_infer_goal_reads_rows_and_columns_in_two_layouts(tmp_path):
     assert "12 moves used and 2 dropped" in lines[0]
     assert "cell 9 (row 3, column 3)" in lines[1] and results["status"] == "converged"
     assert results["held_out"].sum() > results["random_walk"].sum()
+
+
+def test_the_best_state_can_be_attained_where_rewards_are_random(tmp_path):
+    random = np.random.default_rng(0)
+    state, cue = random.integers(0, 2, (2, 2400))
+    action = state ^ (random.random(2400) < 0.1)
+    reward = 1 * (random.random(2400) < np.where(action == state, 0.6, 0.2))
+    reward[0] = 50
+    subject, trial = np.divmod(np.arange(2400), 600)
+    table = {
+        "subject": subject,
+        "trial": trial,
+        "cue": cue,
+        "state": state,
+        "action": action,
+        "reward": reward,
+    }
+    pd.DataFrame(table).to_csv(tmp_path / "mine.csv")
+    settings = {"data": tmp_path / "mine.csv", "condition": "cue", "trial": "trial"}
+    results = run_study("complexity", settings, out=tmp_path / "out", quiet=True)
+    source, method, *_ = complexity.summary(results)
+    assert "4 episodes, 2,400 trials used and 0 dropped" in source
+    assert float(method.split("at least ")[1].split()[0]) == pytest.approx(0.8 * 0.6, abs=0.04)
+    assert results["distance"].median() == 0 and results["unsolved"] == 0

@@ -102,3 +102,10 @@ def test_labels_that_may_not_match_the_environment_are_refused():
         tx.policy_log_probs(policy, tx.Episodes.from_table(table, state="cell", action="move"), walled)
     ordered = tx.Episodes.from_table(table, state="cell", action="move", action_labels="NESW")
     assert float(tx.policy_log_probs(policy, ordered, OPEN).sum()) == pytest.approx(4 * np.log(0.5))
+
+
+def test_a_path_of_arrays_with_an_impossible_move_is_named():
+    episodes = tx.Episodes([[0, 1, 3], [0, 1, 2]], [[1, 2, -1], [1, 2, -1]])
+    with pytest.raises(ValueError, match=r"episode 1 .*step 1, state 1 to 2, action 2: the action cannot"):
+        tx.infer_goal(episodes, OPEN, discount=0.9)
+    assert np.isnan(jax.jit(tx.policy_log_probs)(tx.TabularPolicy.uniform(4, 4), episodes, OPEN)).all()
