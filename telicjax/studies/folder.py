@@ -16,7 +16,7 @@ from telicjax.sweeps.store import STORED
 
 _RECORD = ".telicjax-files.json"
 _OUTPUT = re.compile(r"results\.nc|report\.html|(figures|tables|policies)/[^/\\]+\.(png|csv|npz)")
-_UNFINISHED = re.compile(rf"(?P<run>[0-9a-f]{{16}})/[^/]+/({STORED}|policies/[\w-]+\.npz)")
+_UNFINISHED = re.compile(rf"(?P<run>[0-9a-f]{{16}})/[^/]+/({STORED}|policies/([\w-]+\.npz|\.\w+\.partial))")
 # The policies that were saved before folders had a record.
 _UNRECORDED_POLICIES = {"tour": ["policies/learned.npz"], "curriculum": ["policies/last.npz"]}
 
