@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from telicjax.bottleneck.exact import best_partition, is_enumerable
 from telicjax.bottleneck.hard import find_partition
 from telicjax.bottleneck.narrowing import relax_in_use, room_for_seeds
 from telicjax.bottleneck.reseeding import reseed, tidy
@@ -20,6 +21,8 @@ from telicjax.core.loop import Outcome, converge, when
 from telicjax.core.status import RUNNING, Status, verdict
 
 _JOBS_PER_POINT = 16
+# Up to this many items, the search for hard clusters is run again for each beta.
+_FEW_ITEMS = 64
 
 
 class _Curve(NamedTuple):
@@ -50,9 +53,10 @@ def anneal(
     """
     count, items, dtype = len(betas), len(source.joint), source.joint.dtype
     start_key, job_key = jax.random.split(key)
-    partitions = _fresh_partitions(source, width, restarts, start_key, valid)
-    schedule = jnp.asarray(_schedule(count, len(partitions)))
     order = jnp.argsort(betas)
+    partitions, hard = _hard_starts(source, betas[order], width, restarts, start_key, valid)
+    schedule = jnp.asarray(_schedule(count, len(partitions), len(hard)))
+    starts = jnp.concatenate([partitions, hard])
     # Rounding in a Lagrangian; a rival must win by more than this.
     margins = 8 * jnp.finfo(dtype).eps * (1 + betas)
 
@@ -78,8 +82,10 @@ def anneal(
         beta = betas[point]
 
         def perturb(start: Array) -> Array:
-            start = jnp.where(fresh >= 0, jax.nn.one_hot(partitions[fresh], width, dtype=dtype), start)
-            return reseed(source.mass, start, beta, jax.random.fold_in(job_key, job), room_for_seeds(start))
+            start = jnp.where(fresh >= 0, jax.nn.one_hot(starts[fresh], width, dtype=dtype), start)
+            seeded = reseed(source.mass, start, beta, jax.random.fold_in(job_key, job), room_for_seeds(start))
+            # A hard rival is relaxed as it is, since a blurred one can slide to a minimum above it.
+            return jnp.where(fresh >= len(partitions), start, seeded)
 
         start = when(searching, perturb, curve.encoders[origin])
         goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
@@ -116,18 +122,30 @@ def anneal(
     return Outcome(curve.encoders, jnp.maximum(curve.status, jobs.status), curve.residual, curve.steps)
 
 
-def _fresh_partitions(
-    source: Source, width: int, restarts: int, key: PRNGKeyArray, valid: ArrayLike
-) -> Int[Array, "N X"]:
-    """The best partition for infinite beta, then other good ones if clusters are too few for every item."""
-    items = len(source.joint)
+def _hard_starts(
+    source: Source, betas: Array, width: int, restarts: int, key: PRNGKeyArray, valid: ArrayLike
+) -> tuple[Int[Array, "N X"], Int[Array, "B X"]]:
+    """Good partitions for infinite beta, the best first, and the rival that each beta's answer must beat."""
+    items, prices = len(source.joint), 1 / jnp.maximum(betas, 1)
     if width >= items:
-        return jnp.arange(items)[None]
-    best, others = find_partition(source, width, width, key, restarts=restarts, max_steps=100, valid=valid)
-    return jnp.concatenate([best.state[None], others])
+        own = jnp.arange(items)[None]
+        if not is_enumerable(source, width):
+            return own, own[:0]
+        return own, jax.lax.map(lambda price: best_partition(source, width, width, price), prices)
+
+    def search(price: Array | None) -> Array:
+        options = {"restarts": restarts, "max_steps": 100, "valid": valid, "price": price}
+        best, others = find_partition(source, width, width, key, **options)
+        return jnp.concatenate([best.state[None], others])
+
+    if items > _FEW_ITEMS:
+        found = search(None)
+        return found, jnp.repeat(found[:1], len(betas), axis=0)
+    found = jax.lax.map(search, jnp.pad(prices, (1, 0)))
+    return found[0], found[1:, 0]
 
 
-def _schedule(points: int, partitions: int) -> Int[np.ndarray, "jobs 3"]:
+def _schedule(points: int, partitions: int, rivals: int) -> Int[np.ndarray, "jobs 3"]:
     """Each job's beta and the beta it starts from, as ranks, and its fresh partition or else -1."""
     top = points - 1
     # Every point starts with one cluster, so the first job grows clusters from nothing.
@@ -135,6 +153,7 @@ def _schedule(points: int, partitions: int) -> Int[np.ndarray, "jobs 3"]:
     if partitions > 1:
         tries = max(partitions - 1, 2 * points)
         jobs += [(job % points, 0, 1 + job % (partitions - 1)) for job in range(tries)]
+    jobs += [(rank, 0, partitions + rank) for rank in range(rivals)]
     jobs += [(rank, rank - 1, -1) for rank in range(1, points)]
     jobs += [(rank, min(rank + 1, top), -1) for rank in reversed(range(points))]
     return np.array(jobs, np.int32)

@@ -8,13 +8,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.derivatives import read_hard
 from telicjax.bottleneck.hard import find_partition
-from telicjax.bottleneck.inputs import as_joint, as_table, blank_if_invalid, soft_settings
+from telicjax.bottleneck.inputs import as_joint, blank_if_invalid, soft_settings
 from telicjax.bottleneck.plain import solve_soft
-from telicjax.bottleneck.source import Source
+from telicjax.bottleneck.source import Source, table_information
 from telicjax.core.checks import is_traced, require, require_count, require_key, require_shape
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.logspace import safe_divide
@@ -26,6 +26,8 @@ from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 # Arrays of G × S × A numbers at the search's peak, the policy included.
 _COPIES = 6
+# The rounding error of an information of about one nat.
+_ULPS = 16
 
 
 class GoalClusters(AbstractResult):
@@ -59,16 +61,23 @@ class GoalClusters(AbstractResult):
 
 
 class EfficiencyCurve(GoalClusters):
-    """`GoalClusters` for each of several sizes, with the encoders padded to the largest."""
+    """`GoalClusters` for each of several sizes, with the encoders padded to the largest.
+
+    Attributes:
+        sufficient: whether the clusters, fewer than the goals, keep all of `I(G;A|S)` to rounding.
+    """
+
+    sufficient: Bool[Array, " K"]
 
     @property
     def natural(self) -> Int[Array, ""]:
-        """The number of clusters with the highest efficiency; of equals, the first listed.
+        """The least number of clusters that is sufficient, or else the most efficient; of equals, the least.
 
-        Most worlds can be halved evenly, so 2 is chosen only if no larger size is offered.
+        Most worlds can be halved evenly, so 2 is chosen for its efficiency only if no larger size is offered.
         """
-        best = jnp.argmax(self.efficiency - 2 * (self.n_clusters < 3), axis=-1, keepdims=True)
-        return jnp.take_along_axis(self.n_clusters, best, axis=-1)[..., 0]
+        score = jnp.where(self.sufficient, 2, self.efficiency - 2 * (self.n_clusters < 3))
+        best = score >= score.max(-1, keepdims=True) - _ULPS * jnp.finfo(score.dtype).eps
+        return jnp.where(best, self.n_clusters, self.n_clusters.max(-1, keepdims=True)).min(-1)
 
 
 def cluster_goals(
@@ -123,7 +132,7 @@ def efficiency_curve(
     max_steps: ArrayLike = 20_000,
     on_failure: OnFailure = "nan",
 ) -> EfficiencyCurve:
-    """Hard `cluster_goals` for each of `sizes` in one compilation; `.natural` is the most efficient size.
+    """Hard `cluster_goals` for each of `sizes` in one compilation; `.natural` chooses among them.
 
     `sizes` defaults to 2 to 10, or to as many of those as there are goals. Partitions that are nearly as
     relevant as the best can differ in efficiency, so the search is twice as wide by default.
@@ -160,7 +169,8 @@ def _source(
     policy: TabularPolicy, weights: Array, legal: Array, synergy: bool, valid: Array
 ) -> tuple[Source, Array]:
     valid &= jnp.all(weights >= 0) & (weights.sum() > 0) & (weights.sum() < jnp.inf)
-    policy = eqx.tree_at(lambda p: p.logits, policy, jnp.where(valid, as_table(policy.logits), 0))
+    logits = policy.logits.astype(jnp.promote_types(policy.logits.dtype, jnp.float32))
+    policy = eqx.tree_at(lambda p: p.logits, policy, jnp.where(valid, logits, 0))
     joint = weights[..., None] * jnp.exp(policy.log_probs_within(legal))
     return Source(as_joint(joint, valid), synergy), valid
 
@@ -185,7 +195,14 @@ def _hard_clusters(
         reading = read_hard(source, encoder, found.status, on_failure)
         return *found[1:], *(blank_if_invalid(value, found.status) for value in reading), size
 
-    return EfficiencyCurve(*jax.lax.map(one_size, sizes)) if sizes.ndim else GoalClusters(*one_size(sizes))
+    if not sizes.ndim:
+        return GoalClusters(*one_size(sizes))
+    curve, fixed = jax.lax.map(one_size, sizes), detach(source)
+    kept = jax.lax.map(
+        lambda encoder: table_information(fixed.pool(encoder).swapaxes(0, 1)), detach(curve[3])
+    )
+    lost = table_information(fixed.joint.swapaxes(0, 1)) - kept
+    return EfficiencyCurve(*curve, (lost <= _ULPS * jnp.finfo(lost.dtype).eps) & (sizes < len(fixed.joint)))
 
 
 @eqx.filter_jit

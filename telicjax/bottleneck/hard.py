@@ -1,17 +1,19 @@
 """Hard clusters by moves that are judged with the item taken out of its own cluster (sequential bottleneck).
 
 Many restarts move all items at once on a smaller table, a few go on to the whole table, and the best one is
-finished with exact moves.
+finished with exact moves. For a few items, the best of all partitions takes its place.
 """
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from telicjax.bottleneck.exact import best_partition, is_enumerable
 from telicjax.bottleneck.moves import Moves
-from telicjax.bottleneck.seeding import merge_contexts, seed_partitions
+from telicjax.bottleneck.seeding import merge_contexts, seed_partitions, shuffle_half
 from telicjax.bottleneck.source import Source
 from telicjax.core.linear import matmul
+from telicjax.core.logspace import normalize
 from telicjax.core.loop import Outcome, converge
 from telicjax.core.status import verdict
 
@@ -33,27 +35,33 @@ def find_partition(
     restarts: int,
     max_steps: ArrayLike,
     valid: ArrayLike = True,
+    price: Array | None = None,
 ) -> tuple[Outcome[Int[Array, " X"]], Int[Array, "finalists X"]]:
     """The most relevant partition found into `size <= width` clusters, and good ones that differ.
 
-    `size` may be traced. The residual is the most relevance that moving one item would add.
+    `size` may be traced. The residual is the most relevance that moving one item would add. With a `price`,
+    relevance is net of that much for each nat of complexity.
     """
     merge_key, seed_key = jax.random.split(key)
-    moves, coarse = Moves.of(source, width, size), merge_contexts(source, width, merge_key)
+    moves, coarse = Moves.of(source, width, size, price), merge_contexts(source, width, merge_key)
     labels = seed_partitions(coarse, width, size, restarts, seed_key)
     if source.joint.size * width <= _SMALL_TABLE:
+        labels = shuffle_half(labels, size, seed_key)
         labels = jax.vmap(lambda start: _move_exactly(moves, start, _FINAL_ROUNDS, valid).state)(labels)
         scores = jax.vmap(moves.score)(jax.vmap(moves.sums)(labels))
     else:
         rounds = _FINAL_ROUNDS if coarse is source else _TRIAL_ROUNDS
-        labels, scores = _move_together(Moves.of(coarse, width, size), labels, rounds)
+        labels, scores = _move_together(Moves.of(coarse, width, size, price), labels, rounds)
     finalists = labels[_best_distinct(jax.vmap(moves.members)(labels), scores, size)]
     best = finalists[0]
-    if coarse is not source:
+    if is_enumerable(source, width):
+        best = best_partition(source, width, size, 0 if price is None else price)
+    elif coarse is not source:
         finalists, scores = _move_together(moves, finalists, _FINAL_ROUNDS)
         best = finalists[jnp.argmax(scores)]
     outcome = _move_exactly(moves, best, max_steps, valid)
-    return outcome._replace(state=_in_order_of_appearance(moves.members(outcome.state))), finalists
+    labels = _first_copies(moves.sums(outcome.state))[outcome.state]
+    return outcome._replace(state=_in_order_of_appearance(moves.members(labels))), finalists
 
 
 def _move_together(moves: Moves, labels: Int[Array, "R X"], rounds: int) -> tuple[Array, Float[Array, " R"]]:
@@ -129,6 +137,13 @@ def _move_exactly(
         return labels, most / moves.scale, verdict(most <= noise)
 
     return converge(sweep, labels, max_steps=max_steps, valid=valid)
+
+
+def _first_copies(sums: Float[Array, "T Y Z"]) -> Int[Array, " T"]:
+    """For each cluster the first that is the same but for its weight, so that rounding splits none."""
+    roots = jnp.sqrt(normalize(sums.reshape(len(sums), -1)))
+    same = jnp.sum((roots[:, None] - roots[None]) ** 2, 2) <= (64 * jnp.finfo(sums.dtype).eps) ** 2
+    return jnp.argmax(same, axis=1).astype(jnp.int32)
 
 
 def _in_order_of_appearance(members: Float[Array, "T X"]) -> Int[Array, " X"]:

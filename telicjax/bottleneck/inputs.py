@@ -3,19 +3,12 @@
 import math
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool
 
 from telicjax.bottleneck.soft import default_tolerance
-from telicjax.core.checks import as_float, require_within
-from telicjax.core.implicit import detach
-from telicjax.core.logspace import normalize
+from telicjax.core.checks import require_within
+from telicjax.core.information import normalize_table
 from telicjax.core.status import Status
-
-
-def as_table(table: ArrayLike) -> Float[Array, "..."]:
-    """A table in float32 or float64."""
-    table = as_float(table)
-    return table.astype(jnp.promote_types(table.dtype, jnp.float32))
 
 
 def soft_settings(
@@ -41,5 +34,4 @@ def blank_if_invalid(value: Array, status: Array) -> Array:
 
 def as_joint(table: Array, valid: Array) -> Array:
     """The table normalized. An invalid one is replaced, so that its NaN cannot reach a shared parameter."""
-    table = jnp.where(valid, table, 1)
-    return normalize(table / detach(table.max()), None)
+    return normalize_table(jnp.where(valid, table, 1))

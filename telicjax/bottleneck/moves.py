@@ -24,24 +24,29 @@ class Moves(eqx.Module):
         rows: `p(x, y, z)` times `scale`. Entries near 1 have the smallest logarithms and rounding errors.
         open: the clusters that may be used.
         terms: each margin's sign and the axes that it sums over.
+        weights: how much each margin counts; only a positive one counts other than once.
         typical: for each margin, the items' mean entry, weighted by itself.
     """
 
     rows: Float[Array, "X Y Z"]
     open: Bool[Array, " T"]
     typical: tuple[Float[Array, "1 #Y #Z"], ...]
+    weights: tuple[ArrayLike, ...]
     terms: tuple[tuple[int, tuple[int, ...]], ...] = eqx.field(static=True)
     scale: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, source: Source, width: int, size: ArrayLike) -> Self:
-        """For `size <= width` clusters; `size` may be traced."""
+    def of(cls, source: Source, width: int, size: ArrayLike, price: Array | None = None) -> Self:
+        """For `size <= width` clusters; `size` may be traced. Each nat of complexity costs `price`."""
         scale = source.joint.shape[0] * source.joint.shape[1]
         rows = source.joint.swapaxes(1, 2) * scale
         terms = ((1, ()), (-1, (1,))) + ((-1, (2,)), (1, (1, 2))) * source.synergy
+        weights = (1,) * len(terms)
+        if price is not None:
+            terms, weights = (*terms, (1, (1, 2))), (*weights, price)
         margins = [rows.sum(axes, keepdims=True) for _, axes in terms]
         typical = tuple(floored(safe_divide(jnp.sum(x**2, 0), x.sum(0)))[None] for x in margins)
-        return cls(rows, jnp.arange(width) < size, typical, terms, scale)
+        return cls(rows, jnp.arange(width) < size, typical, weights, terms, scale)
 
     def members(self, labels: Int[Array, " X"]) -> Float[Array, "T X"]:
         """The partition as zeros and ones."""
@@ -71,9 +76,9 @@ class Moves(eqx.Module):
     def rough_gains(self, labels: Int[Array, " X"], sums: Float[Array, "T Y Z"]) -> Float[Array, "T X"]:
         """All gains from two matrix products, taking each term as linear and exact at its typical entry."""
         joining = staying = jnp.zeros_like(sums)
-        for (sign, axes), typical in zip(self.terms, self.typical, strict=True):
+        for (sign, axes), weight, typical in zip(self.terms, self.weights, self.typical, strict=True):
             join, stay, _ = _chords(sums.sum(axes, keepdims=True), typical)
-            joining, staying = joining + sign * join, staying + sign * stay
+            joining, staying = joining + sign * weight * join, staying + sign * weight * stay
         return self._choose(labels, self._apply(joining), self._apply(staying))
 
     def regret_bounds(self, labels: Int[Array, " X"], sums: Float[Array, "T Y Z"]) -> Float[Array, " X"]:
@@ -83,11 +88,11 @@ class Moves(eqx.Module):
         terms and tangents the negative ones.
         """
         slopes, offsets = jnp.zeros((2, *sums.shape), sums.dtype), jnp.zeros((2, len(sums)), sums.dtype)
-        for (sign, axes), typical in zip(self.terms, self.typical, strict=True):
+        for (sign, axes), weight, typical in zip(self.terms, self.weights, self.typical, strict=True):
             margin = sums.sum(axes, keepdims=True)
             if sign > 0:
                 largest = floored(self.rows.sum(axes, keepdims=True).max(0, keepdims=True))
-                slopes += jnp.stack(_chords(margin, largest)[:2])
+                slopes += weight * jnp.stack(_chords(margin, largest)[:2])
             else:
                 join, stay, part = _chords(margin, typical)
                 tangents = 1 + jnp.log(floored(jnp.stack([margin + typical, jnp.maximum(margin - part, 0)])))
@@ -109,9 +114,9 @@ class Moves(eqx.Module):
         self, function: Callable[..., Array], *tables: Array, signed: bool = True
     ) -> Float[Array, " T"]:
         total = jnp.zeros(len(self.open), self.rows.dtype)
-        for sign, axes in self.terms:
+        for (sign, axes), weight in zip(self.terms, self.weights, strict=True):
             values = function(*(table.sum(axes, keepdims=True) for table in tables))
-            total += (sign if signed else 1) * values.sum((1, 2))
+            total += (sign if signed else 1) * weight * values.sum((1, 2))
         return total
 
 

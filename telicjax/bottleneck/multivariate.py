@@ -10,14 +10,14 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.bottleneck.derivatives import solve_self_consistent
-from telicjax.bottleneck.inputs import as_joint, as_table, blank_if_invalid, soft_settings
+from telicjax.bottleneck.inputs import as_joint, blank_if_invalid, soft_settings
 from telicjax.bottleneck.networks import Encoders, Network, Networks
 from telicjax.bottleneck.reseeding import reseed, tidy
 from telicjax.bottleneck.soft import SEARCH_TOLERANCE, accelerate, finite_beta
 from telicjax.bottleneck.source import floored
 from telicjax.core.checks import require_count, require_key, require_shape
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
-from telicjax.core.information import require_table
+from telicjax.core.information import as_table, require_table
 from telicjax.core.logspace import normalize
 from telicjax.core.loop import Outcome
 from telicjax.core.memory import require_memory

@@ -23,13 +23,15 @@ def seed_partitions(
     labels = jax.vmap(lambda draws: _spread(table, size, draws))(draws)
     if source.joint.shape[1] == 1:
         return labels
-
-    def shuffle_half(labels: Array) -> Array:
-        shuffled = jax.random.uniform(jax.random.fold_in(key, 1), labels.shape, jnp.float32) * size
-        return jnp.where(jnp.arange(count)[:, None] % 2 == 1, shuffled.astype(jnp.int32), labels)
-
     # Items met in different contexts, as on a disconnected map, look far apart but can share a cluster.
-    return when(table_information(source.joint.sum(2)) > 0.01, shuffle_half, labels)
+    apart = table_information(source.joint.sum(2)) > 0.01
+    return when(apart, lambda labels: shuffle_half(labels, size, key), labels)
+
+
+def shuffle_half(labels: Int[Array, "count X"], size: ArrayLike, key: PRNGKeyArray) -> Int[Array, "count X"]:
+    """Every other partition replaced by a uniformly random one."""
+    shuffled = jax.random.uniform(jax.random.fold_in(key, 1), labels.shape, jnp.float32) * size
+    return jnp.where(jnp.arange(len(labels))[:, None] % 2 == 1, shuffled.astype(jnp.int32), labels)
 
 
 def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:

@@ -60,13 +60,17 @@ class Source(eqx.Module):
             pooled.shape
         )
 
-    def _odds(self, pooled: Array, beta: Array) -> Float[Array, "T X"]:
+    def gain(self, pooled: Float[Array, "T Z Y"]) -> Float[Array, "T Z Y"]:
+        """The pointwise relevance of each cluster, up to what no clustering changes."""
         # Odds against the undivided table are small where there is little information, and keep its digits.
         gain = _log_odds(pooled, self.overall)
         if self.synergy:
             gain = gain - _log_odds(pooled.sum(1, keepdims=True), self.overall.sum(1, keepdims=True))
+        return gain
+
+    def _odds(self, pooled: Array, beta: Array) -> Float[Array, "T X"]:
         logits = safe_log(pooled.sum((1, 2)))[:, None] + matmul(
-            beta * gain.reshape(len(gain), -1), self.profiles
+            beta * self.gain(pooled).reshape(len(pooled), -1), self.profiles
         )
         return jnp.exp(logits - jax.lax.stop_gradient(logits.max(0, keepdims=True)))
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import Valid, as_float, require, require_distribution, require_shape
+from telicjax.core.checks import Valid, as_float, is_traced, require, require_distribution, require_shape
 from telicjax.core.logspace import normalize, safe_log, weighted, xlogy
 
 
@@ -40,8 +41,32 @@ def kl(p: Float[ArrayLike, "*batch N"], q: Float[ArrayLike, "*batch N"]) -> Floa
 
 def mutual_information(joint: Float[ArrayLike, "X Y"]) -> Float[Array, ""]:
     """`I(X;Y)` of a table of probabilities or counts; NaN if traced input is neither."""
-    joint = as_float(joint)
+    joint = as_table(joint)
     return _mutual_information(joint, require_table("joint", joint))
+
+
+def as_table(table: ArrayLike) -> Float[Array, "..."]:
+    """Probabilities or counts in float32 or float64, in other units if theirs are beyond that range."""
+    if not isinstance(table, jax.Array) and not is_traced(table):
+        table = np.asarray(table)
+        if table.dtype.kind in "biuO":
+            table = table.astype(float)
+        exponent = np.frexp(table.max(initial=0))[1]
+        table = np.ldexp(table, -exponent) if abs(exponent) > 30 else table
+    table = as_float(table)
+    return table.astype(jnp.promote_types(table.dtype, jnp.float32))
+
+
+def normalize_table(table: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Counts as probabilities, even if their sum would overflow."""
+    # XLA divides by way of the reciprocal, which for the largest numbers underflows.
+    scale = jax.lax.rsqrt(jax.lax.stop_gradient(table.max()))
+    return normalize(jax.lax.optimization_barrier(table * scale) * scale, None)
+
+
+def non_negative(information: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """0 where rounding took an information below it. Unlike a maximum, this keeps every derivative."""
+    return information - jax.lax.stop_gradient(jnp.minimum(information, 0))
 
 
 def require_table(name: str, table: Float[Array, "X Y"]) -> Valid:
@@ -60,20 +85,20 @@ def relative_entropy(
     """`KL(p || q)` from normalized log-probabilities, unchecked; `+inf` has zero derivative."""
     absent, escapes = log_p == -jnp.inf, (log_q == -jnp.inf) & (log_p > -jnp.inf)
     ratio = jnp.where(absent | escapes, 0, log_p) - jnp.where(absent | escapes, 0, log_q)
-    return jnp.where(jnp.any(escapes, axis), jnp.inf, jnp.sum(jnp.exp(log_p) * ratio, axis))
+    return jnp.where(jnp.any(escapes, axis), jnp.inf, non_negative(jnp.sum(jnp.exp(log_p) * ratio, axis)))
 
 
 def conditional_information(joint: Float[Array, "*Z X Y"]) -> Float[Array, ""]:
     """`I(X;Y|Z)` of a normalized joint, unchecked. With no leading axes it is `I(X;Y)`."""
     given_x = safe_log(normalize(joint, -1))
     marginal = safe_log(normalize(joint.sum(-2, keepdims=True), -1))
-    return jnp.sum(weighted(joint, given_x) - weighted(joint, marginal))
+    return non_negative(jnp.sum(weighted(joint, given_x) - weighted(joint, marginal)))
 
 
 @jax.jit
 def _entropy(p: Array, valid: ArrayLike) -> Array:
     p = normalize(p)
-    return jnp.where(valid, -xlogy(p, p).sum(-1), jnp.nan)
+    return jnp.where(valid, non_negative(-xlogy(p, p).sum(-1)), jnp.nan)
 
 
 @jax.jit
@@ -84,4 +109,4 @@ def _kl(p: Array, q: Array, valid: ArrayLike) -> Array:
 
 @jax.jit
 def _mutual_information(joint: Array, valid: ArrayLike) -> Array:
-    return jnp.where(valid, conditional_information(normalize(joint, None)), jnp.nan)
+    return jnp.where(valid, conditional_information(normalize_table(joint)), jnp.nan)

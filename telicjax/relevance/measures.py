@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import as_setting, require_shape
-from telicjax.core.information import conditional_information
+from telicjax.core.information import conditional_information, non_negative
 from telicjax.core.logspace import safe_divide, weighted
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.evaluation import Chain, Links, endless_value
@@ -68,7 +68,8 @@ def policy_information(policy: TabularPolicy, tasks: TaskFamily) -> PolicyInform
     state, goal = (weights * term for term in information_terms(weights, log_probs))
     blind = conditional_information(jnp.sum(weights[None] * jnp.exp(log_probs), 2))
     by_state, by_goal = safe_divide(goal.sum(1), weights.sum(1)), safe_divide(state.sum(0), weights.sum(0))
-    return PolicyInformation(state.sum(), goal.sum(), by_state, by_goal, state.sum() - blind)
+    informations = map(non_negative, (state.sum(), goal.sum(), by_state, by_goal))
+    return PolicyInformation(*informations, synergy=state.sum() - blind)
 
 
 def goal_last_logits(name: str, policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "A S G"]:
@@ -105,7 +106,7 @@ def _values(process: Process, log_probs: Array, stuck: Array) -> Array:
 def _lagrangian(policy: TabularPolicy, tasks: TaskFamily, beta: Array, alpha: Array, valid: Array) -> Array:
     process, log_probs, stuck = restrict_policy(policy, tasks)
     state, goal = information_terms(process.weights, log_probs)
-    information = jnp.sum(process.weights * (alpha * state + (1 - alpha) * goal))
+    information = non_negative(jnp.sum(process.weights * (alpha * state + (1 - alpha) * goal)))
     utility = jnp.sum(weighted(process.weights, _values(process, log_probs, stuck)))
     price, endless = jnp.where(jnp.isinf(beta), 0, beta), jnp.isinf(utility)
     total = jnp.where(

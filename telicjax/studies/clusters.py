@@ -101,7 +101,7 @@ def summary(results: xr.Dataset) -> list[str]:
     best = results.sel(n_clusters=results.natural)
     return [
         str(results.world.item()),
-        f"Efficiency peaks at {int(results.natural)} clusters, with {float(best.efficiency):.4f} of the "
+        f"The natural number is {int(results.natural)} clusters, with {float(best.efficiency):.4f} of the "
         "bottleneck's capacity in use.",
         f"They keep {bits(float(best.relevance)):.3f} of the "
         f"{bits(float(results.goal_information)):.3f} bit of goal information that acting needs, and hold "

@@ -47,3 +47,23 @@ def test_bad_input_raises_when_concrete_and_is_nan_in_its_lane_when_traced():
     with pytest.raises(ValueError, match="joint"):
         tx.mutual_information([[1, -1]])
     np.testing.assert_allclose(jax.vmap(tx.entropy)(jnp.array([[0.5, 0.5], [0.5, 0.6]])), [np.log(2), np.nan])
+
+
+def test_counts_of_any_size_give_the_information_of_their_shares(dtype):
+    counts = np.array([[5, 1], [1, 5]])
+    expected = np.log(2) - stats.entropy([5, 1])
+    tables = [counts * 10**9, (counts.astype(object) * 10**30).tolist(), counts * 3e307, counts * 1e-310]
+    for table in *tables, jnp.asarray(counts, dtype) * (np.finfo(dtype).max / 6):
+        np.testing.assert_allclose(tx.mutual_information(table), expected, 1e-5)
+
+
+def test_rounding_makes_nothing_negative_and_leaves_the_curvature(dtype):
+    p, q = np.random.default_rng(0).dirichlet(np.ones(5), (2, 200))
+    independent = p[:, :, None] * q[:, None]
+    assert jax.vmap(tx.mutual_information)(independent).min() >= 0
+    assert tx.kl(p, p * (1 + np.finfo(dtype).eps * np.arange(5))).min() >= 0
+
+    change = np.outer([1, -1, 0, 0, 0], [1, -1, 0, 0, 0])
+    curvature = jax.grad(jax.grad(lambda x, joint: tx.mutual_information(joint + x * change)))
+    expected = np.sum(1 / independent[:, :2, :2], (1, 2))
+    np.testing.assert_allclose(jax.jit(jax.vmap(curvature, (None, 0)))(0.0, independent), expected, 1e-3)
