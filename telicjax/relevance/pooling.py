@@ -46,21 +46,44 @@ def expected_arrivals(process: Process, probs: Array, visits: Array) -> Float[Ar
     return jnp.concatenate([add_up(along, process.flow, process.successors), first[None]])
 
 
-def pool(sums: Array, decisions: Array, arrivals: Array) -> tuple[Array, Array]:
+def pool(sums: Array, first: Array, decisions: Array, arrivals: Array) -> tuple[Array, Array]:
     """The mean per decision, and its standard error from leaving out one group of episodes at a time.
 
     Much of a decision's information is set by the way into the state, so each way counts by its exact
-    share rather than its sampled one. Those that few groups took count as one.
+    share rather than its sampled one. Those that few groups took count as one. An episode's `first` decision
+    has no history, and so is known exactly.
     """
-    apart, shares = jnp.sum(decisions > 0, 0) >= _LEAST_GROUPS, normalize(arrivals, 0)
+    sums, decisions, shares = sums[:, :-1], decisions[:, :-1], normalize(arrivals, 0)
+    apart = jnp.sum(decisions > 0, 0) >= _LEAST_GROUPS
 
     def estimate(sums: Array, decisions: Array) -> Array:
         rare = [jnp.sum(jnp.where(apart, 0, x), 0) for x in (sums, decisions)]
         rest = jnp.where(rare[1] > 0, safe_divide(*rare), safe_divide(sums.sum(0), decisions.sum(0)))
-        return jnp.sum(shares * jnp.where(apart, safe_divide(sums, decisions), rest[None]), 0)
+        later = jnp.where(apart, safe_divide(sums, decisions), rest[None])
+        return jnp.sum(shares[:-1] * later, 0) + shares[-1] * first
 
     others = 1 - jnp.eye(GROUPS, dtype=sums.dtype)
     without = jax.vmap(estimate)(*(einsum("gh,has->gas", others, x) for x in (sums, decisions)))
-    error = jnp.sqrt((GROUPS - 1) * without.var(0))
-    missed = jnp.any(arrivals > 0, 0) & (jnp.sum(decisions.sum(1) > 0, 0) < 2)
-    return estimate(sums.sum(0), decisions.sum(0)), jnp.where(missed, jnp.inf, error)
+    mean = estimate(sums.sum(0), decisions.sum(0))
+    # A long sum of like terms rounds the same way in every group, so their spread does not show it.
+    rounding = jnp.finfo(sums.dtype).eps * decisions.max((0, 1)) / 8 * mean
+    return mean, jnp.hypot(jnp.sqrt((GROUPS - 1) * without.var(0)), rounding)
+
+
+def unseen_share(decisions: Array, arrivals: Array) -> Float[Array, " S"]:
+    """The share of a state's decisions that one more independent visit would stand for.
+
+    Histories that together are this rare may well be missing from the sample, whatever its spread.
+    """
+    counts = decisions[:, :-1].sum(1)
+    total = counts.sum(0)
+    # An episode that lingers in a state makes many decisions there, but is one visit.
+    independent = total / jnp.maximum(safe_divide(GROUPS * counts.var(0), total), 1)
+    return normalize(arrivals, 0)[:-1].sum(0) / (1 + independent)
+
+
+def rare_moves(process: Process, probs: Array, visits: Array, episodes: Array) -> Float[Array, ""]:
+    """How many starts and moves the sample should hold of the kinds that it meets only a few times."""
+    moves = process.flow * jnp.sum(visits[None] * probs, 2)[None]
+    counts = episodes * jnp.concatenate([moves.ravel(), process.weights.sum(1)])
+    return jnp.sum(counts * jnp.exp(-counts / 4))

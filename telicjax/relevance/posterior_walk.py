@@ -33,7 +33,7 @@ class Totals(NamedTuple):
     old: Float[Array, "GROUPS A+1 S"]
 
 
-class _Tables(NamedTuple):
+class Tables(NamedTuple):
     """Rows for each state. Not having stopped is evidence, so they are 0 for the goals that it would end."""
 
     prior: Float[Array, "S G"]
@@ -55,15 +55,11 @@ class _Walkers(NamedTuple):
 
 
 def walk(
-    process: Process,
-    probs: Float[Array, "A S G"],
-    visits: Float[Array, "S G"],
-    key: PRNGKeyArray,
-    per_group: Array,
+    process: Process, tables: Tables, key: PRNGKeyArray, per_group: Array
 ) -> tuple[Totals, Int[Array, ""], Bool[Array, ""]]:
     """The totals over `per_group` episodes a group, the decisions sampled, and whether all episodes ended."""
-    actions, states, goals = probs.shape
-    dtype, episodes, tables = probs.dtype, per_group * GROUPS, _tables(process, probs, visits)
+    actions, states, goals = process.allowed.shape
+    dtype, episodes = tables.prior.dtype, per_group * GROUPS
     lanes = min(max((2**16 if jax.default_backend() == "cpu" else 2**24) // goals, GROUPS), 2**14)
     starts, outcomes = jnp.cumsum(process.weights.sum(1)), jnp.cumsum(process.flow.T, 2)
     offset_key, key = jax.random.split(key)
@@ -76,7 +72,7 @@ def walk(
 
     def turn(now: _Walkers) -> tuple[_Walkers, Array, Array]:
         state, live = now.state, now.episode < episodes
-        going, predicted, new, old = _decide(tables, now.belief, state)
+        going, predicted, new, old = decide(tables, now.belief, state)
         weight = jnp.where(live, going, 0)
         cell = (now.episode % GROUPS * (actions + 1) + now.last_action) * states + state
         totals = Totals(
@@ -115,7 +111,8 @@ def walk(
     )
 
 
-def _tables(process: Process, probs: Array, visits: Array) -> _Tables:
+def tables_of(process: Process, probs: Array, visits: Array) -> Tables:
+    """What the observer knows of a policy that makes these visits."""
     goals, tiny = probs.shape[2], float(jnp.finfo(probs.dtype).tiny) ** 0.9
     pieces = min(-(-goals // 32), _PIECES)
     width = goals if pieces == 1 else -(-goals // (16 * pieces)) * 16
@@ -125,7 +122,7 @@ def _tables(process: Process, probs: Array, visits: Array) -> _Tables:
 
     probs, pooled = jnp.where(process.active[None], probs, 0), normalize(visits)
     rows = pad(jnp.concatenate([probs, -sum_actions(xlogy(probs, probs))[None]]).swapaxes(0, 1))
-    return _Tables(
+    return Tables(
         pad(normalize(process.weights)),
         rows[:, :-1].reshape(-1, pieces * width),
         jnp.split(rows, pieces, 2),
@@ -134,8 +131,8 @@ def _tables(process: Process, probs: Array, visits: Array) -> _Tables:
     )
 
 
-def _decide(
-    tables: _Tables, belief: Array, state: Array
+def decide(
+    tables: Tables, belief: Array, state: Array
 ) -> tuple[Array, Float[Array, "A lanes"], Array, Array]:
     """The chance that the episode goes on, and if so the predicted action and new and old information."""
     # Adding the pieces first lets XLA fuse the gathers with the products, and leaves little to reduce.

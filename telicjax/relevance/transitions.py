@@ -10,25 +10,29 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.core.checks import as_setting, is_traced, require_count, require_key, require_shape
 from telicjax.core.implicit import detach
+from telicjax.core.loop import choose, when
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.histories import HISTORIES, look_back
 from telicjax.relevance.measures import require_policy, restrict_policy
-from telicjax.relevance.pooling import expected_arrivals, expected_visits, pool
-from telicjax.relevance.posterior_walk import GROUPS, walk
+from telicjax.relevance.pooling import expected_arrivals, expected_visits, pool, rare_moves, unseen_share
+from telicjax.relevance.posterior_walk import GROUPS, decide, tables_of, walk
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 MAX_MEAN_LENGTH = 1e5
 """Episodes longer than this on average are refused."""
 
 _COPIES = 8
+# A state is sampled backward where one more visit would stand for this share of its decisions.
+_SELDOM = 0.1
 
 
 class GoalTransitions(AbstractResult):
     """Goal information at each state, in nats, pooled over all decisions made there.
 
-    `E` is the episode so far. A state where no decision is made has 0 throughout; one that the sample missed
-    has an infinite error. The residual is the largest standard error, and steps count sampled decisions.
+    `E` is the episode so far. A state where no decision is made has 0 throughout. The residual is the largest
+    standard error, and steps count the decisions of the sampled episodes.
 
     Attributes:
         new: `I(G; A | E, s)`, what the action needs beyond what earlier ones used.
@@ -106,21 +110,38 @@ def _goal_transitions(
     status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
     usual = jnp.maximum(max(500 * len(visits), 300_000) / jnp.maximum(length, 1), 4 * GROUPS)
     per_group = jnp.ceil(jnp.where(episodes > 0, episodes, usual) / GROUPS).astype(jnp.int32)
+    tables, (walk_key, back_key) = tables_of(process, probs, visits), jax.random.split(key)
     totals, steps, finished = walk(
-        process, probs, visits, key, jnp.where(status == Status.CONVERGED, per_group, 0)
+        process, tables, walk_key, jnp.where(status == Status.CONVERGED, per_group, 0)
     )
     status = jnp.where(finished, status, Status.STEP_LIMIT).astype(jnp.int32)
-    arrivals, visits = expected_arrivals(process, probs, visits), visits.sum(1)
-    (new, new_error), (old, old_error) = (
-        pool(sums, totals.decisions, arrivals) for sums in (totals.new, totals.old)
+
+    arrivals = expected_arrivals(process, probs, visits)
+    firsts = jnp.stack(decide(tables, tables.prior, jnp.arange(len(visits)))[2:])
+    found = jax.vmap(pool, (0, 0, None, None))(jnp.stack(totals[1:]), firsts, totals.decisions, arrivals)
+    unseen, reach = unseen_share(totals.decisions, arrivals), _reach(probs, visits)
+    seldom = (unseen > _SELDOM) & (reach[1] > 0) & (status == Status.CONVERGED)
+    means, errors = when(
+        seldom.any(),
+        lambda found: choose(seldom[None], look_back(process, tables, visits, seldom, back_key), found),
+        found,
     )
-    estimates = jnp.where(
-        status == Status.CONVERGED, jnp.stack([new, old, new_error, old_error, visits]), jnp.nan
-    )
+    # Where no single move is rare, only a rare run of common ones can hide a history.
+    unseen *= jnp.clip(rare_moves(process, probs, visits, per_group * GROUPS), 0.1, 1)
+    unseen = jnp.where(seldom, 1 / HISTORIES, unseen) + 16 * jnp.finfo(unseen.dtype).eps
+    estimates = [means, jnp.hypot(errors, reach * unseen[None]), visits.sum(1)[None]]
+    estimates = jnp.where(status == Status.CONVERGED, jnp.concatenate(estimates), jnp.nan)
     estimates += _no_derivative(
         [x for x in jax.tree.leaves((policy, tasks)) if eqx.is_inexact_array(x)]
-    ).astype(new.dtype)
+    ).astype(means.dtype)
     return GoalTransitions(status, jnp.max(estimates[2:4]), steps, *estimates)
+
+
+def _reach(probs: Array, visits: Array) -> Float[Array, "2 S"]:
+    """How far an unseen history's new and old information may lie from the mean: a nat, if there is room."""
+    goals, actions = jnp.sum(visits > 0, 1), jnp.any(probs * visits[None] > 0, 2).sum(0)
+    choices = jnp.stack([jnp.minimum(goals, actions), goals]).astype(visits.dtype)
+    return jnp.log(jnp.clip(choices, 1, jnp.e))
 
 
 @jax.custom_jvp

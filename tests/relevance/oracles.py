@@ -61,7 +61,7 @@ def dense_lagrangian(probs, tasks, beta, alpha):
 
 def listed_transitions(probs, tasks, depth):
     """New and old information, by listing every history of up to `depth` decisions."""
-    probs, moves = np.asarray(probs), dense_transitions(tasks)
+    probs, moves = np.asarray(probs, float), dense_transitions(tasks)
     going, weights = ~np.asarray(tasks.terminal), np.asarray(tasks.weights)
     states = range(len(moves))
     layer, joints = [weights[None, :, s] for s in states], [[] for _ in states]
@@ -70,7 +70,7 @@ def listed_transitions(probs, tasks, depth):
         for s in states:
             joints[s].append(acted[s])
         layer = [
-            np.concatenate([acted[s][..., a] * moves[s, a, to] for s, a in np.argwhere(moves[..., to])])
+            np.concatenate([acted[s][..., a] * moves[s, a, to] for s, a in np.ndindex(moves.shape[:2])])
             for to in states
         ]
         layer = [histories[histories.sum(1) > 0] for histories in layer]
