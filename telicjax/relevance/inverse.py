@@ -113,7 +113,7 @@ def _search(
     base, eps = request.objective(jnp.zeros_like(bound)), float(jnp.finfo(bound.dtype).eps)
     process, tolerance, on_utility = base.process, jnp.sqrt(request.tolerance) * 2, name == "utility"
     if on_utility:
-        best = jnp.sum(process.weights * request.optimal.state)
+        best = jnp.sum(process.weights * request.optimal.state.total)
         target, rounding = bound - best, 8 * eps * jnp.abs(best)
         at_limit, infeasible = target >= -rounding, target > rounding
     else:
@@ -123,7 +123,8 @@ def _search(
     # Aiming a little inside the bound lets the search end on the side that meets it.
     width = jnp.where(jnp.isfinite(target), tolerance * jnp.abs(target), 0) + rounding
     aim = target + (width / 2 if on_utility else rounding - width / 2)
-    first = -jnp.log(jnp.mean(-process.rewards) + eps)
+    usual = jnp.mean(-process.rewards)
+    first = -jnp.log(jnp.where(usual > 0, usual, 1))
 
     def step(bracket: tuple[_End, _End, Array]) -> tuple[tuple[_End, _End, Array], Array, Array]:
         low, high, side = bracket

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 
 from telicjax.core.logspace import safe_divide, safe_log
 from telicjax.relevance.evaluation import Links, evaluate
-from telicjax.relevance.process import Process, mean_action, shortfall, sum_actions
+from telicjax.relevance.optimal import Optimum
+from telicjax.relevance.process import Process, mean_action, sum_actions
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -23,17 +24,14 @@ class Objective(eqx.Module):
     beta: Float[Array, ""]
 
     @classmethod
-    def of(cls, tasks: TaskFamily, optimal: Float[Array, "S G"], alpha: Array, beta: Array) -> Self:
+    def of(cls, tasks: TaskFamily, optimal: Optimum, alpha: Array, beta: Array) -> Self:
         """With each reward replaced by minus the action's shortfall, given the optimal values.
 
         Values then are `V - V*` and the Lagrangian is its excess, both sums of terms of one sign that float32
         holds at any beta. Infinite beta allows only the optimal actions.
         """
         process, infinite = Process.of(tasks), jnp.isinf(beta)
-        lacking, advantage = (
-            jax.lax.stop_gradient(shortfall(process, optimal)),
-            process.action_values(optimal),
-        )
+        lacking, advantage = optimal.lacking, process.action_values(optimal.values, optimal.offset)
         rewards = advantage - jax.lax.stop_gradient(advantage) - lacking
         allowed = process.allowed & ~(infinite & (lacking > 0))
         process = dataclasses.replace(process, rewards=rewards, allowed=allowed)

@@ -71,7 +71,7 @@ def _frontier(
         kernel = jnp.exp(_log_kernel(args))
         marginal, status, residual, steps = best_marginal(args[0], kernel, _MAX_STEPS, valid & (beta >= 0))
         # As beta falls to 0 the marginal gathers on the best action, which the gap becomes too small to show.
-        means = jnp.sum(args[0][:, None] * action_values, 0)
+        means = jnp.sum(args[0][:, None] * (action_values - action_values.max(1, keepdims=True)), 0)
         blind = jnp.maximum(
             normalize((means == means.max()).astype(means.dtype)), jnp.finfo(means.dtype).tiny ** 0.4
         )

@@ -1,21 +1,47 @@
 """Optimal values for all goals: value iteration, and policy iteration where that is slow or unsafe."""
 
+import dataclasses
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from telicjax.core.checks import is_traced
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
-from telicjax.core.logspace import normalize
-from telicjax.core.loop import Outcome, choose, converge
+from telicjax.core.logspace import normalize, safe_divide
+from telicjax.core.loop import Outcome, choose, converge, when
 from telicjax.core.status import AbstractResult, Status, verdict
+from telicjax.relevance.distant import break_ties, discounted_ties
 from telicjax.relevance.evaluation import Chain, Links, endless_value, evaluate
-from telicjax.relevance.process import Process, max_actions, shortfall, sum_actions
+from telicjax.relevance.process import Process, beyond_rounding, max_actions, shortfall, sum_actions
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 _SWEEPS = 8
 _MAX_IMPROVEMENTS = 1000
+# Ties are looked at again where the rounding of a value is more than this share of one step's worth.
+_COARSE = 1e-2
+
+
+class Optimum(NamedTuple):
+    """`V* = values + offset`, kept apart so that a shift of the rewards costs no digits.
+
+    Attributes:
+        values: the optimal values of the centred rewards.
+        offset: the value of what centring took from every reward.
+        lacking: each allowed action's shortfall, which is exactly 0 for the optimal ones.
+    """
+
+    values: Float[Array, "S G"]
+    offset: Float[Array, "1 G"]
+    lacking: Float[Array, "A S G"]
+
+    @property
+    def total(self) -> Float[Array, "S G"]:
+        """`V*`."""
+        return self.values + self.offset
 
 
 class OptimalValues(AbstractResult):
@@ -23,7 +49,7 @@ class OptimalValues(AbstractResult):
 
     Attributes:
         values: `V*(g, s)`, which is `-inf` where the pair is unsolvable.
-        optimal: the actions that attain it, up to rounding.
+        optimal: the actions that attain it, judged by their advantages.
         utility: `E[V*]` under `p(g, s)`.
     """
 
@@ -45,16 +71,28 @@ def optimal_values(tasks: TaskFamily, *, on_failure: OnFailure = "nan") -> Optim
     return _report(tasks, solve_optimal(tasks), on_failure)
 
 
-def solve_optimal(tasks: TaskFamily) -> Outcome[Float[Array, "S G"]]:
-    """`V*`, without derivatives."""
+def solve_optimal(tasks: TaskFamily) -> Outcome[Optimum]:
+    """`V*` and the shortfalls, without derivatives."""
     require_tasks(tasks)
-    outcome = _value_iteration(tasks, tasks.valid())
-    # Most eager calls end here, and so never plan or compile an elimination.
-    if is_traced(outcome) or outcome.status != Status.CONVERGED:
-        outcome = _policy_iteration(tasks, outcome)
+    outcome, unfinished = _value_iteration(tasks, tasks.valid())
+    # Most eager calls skip this, and so never plan or compile an elimination.
+    if is_traced(unfinished) or unfinished:
+        outcome = _policy_iteration(tasks, outcome, unfinished)
     if not is_traced(outcome) and outcome.status == Status.INFEASIBLE:
         raise ValueError("tasks has rewards that can be collected for ever; set a discount below 1")
+    stops = (tasks.discount, tasks.environment.done)
+    if is_traced(stops) or np.asarray(stops[0]) < 1 or np.asarray(stops[1]).any():
+        outcome = _look_further(tasks, outcome)
     return outcome
+
+
+def _centred(tasks: TaskFamily) -> tuple[Process, Float[Array, "1 G"]]:
+    """The process less the reward that all states share, for the goals that only the discount ends."""
+    process = Process.of(detach(tasks))
+    best, leaving = max_actions(process.rewards), process.leaving.max()
+    shiftable = process.active.all(0) & (process.leaving.min() == leaving) & (leaving > 0)
+    shift = jnp.where(shiftable, jnp.clip(0, best.min(0), best.max(0)), 0)[None]
+    return dataclasses.replace(process, rewards=process.rewards - shift[None]), safe_divide(shift, leaving)
 
 
 def _backup(process: Process, values: Array) -> Array:
@@ -66,8 +104,9 @@ def _bellman_error(new: Array, old: Array) -> Array:
 
 
 @eqx.filter_jit
-def _value_iteration(tasks: TaskFamily, valid: Array) -> Outcome:
-    process = Process.of(detach(tasks))
+def _value_iteration(tasks: TaskFamily, valid: Array) -> tuple[Outcome[Optimum], Array]:
+    """Its outcome, and whether that leaves work for policy iteration."""
+    process, offset = _centred(tasks)
     outcomes, _, states = process.flow.shape
 
     def step(values: Array) -> tuple[Array, Array, Array]:
@@ -80,60 +119,97 @@ def _value_iteration(tasks: TaskFamily, valid: Array) -> Outcome:
     rewards = jnp.where(process.allowed & process.active[None], process.rewards, jnp.nan)
     unsafe = jnp.any((rewards >= 0) & (process.leaving == 0)[..., None]) & jnp.any(rewards < 0)
     sweeps = jnp.where(unsafe, 0, 400 + (states if outcomes == 1 else 2 * states))
-    return converge(step, jnp.zeros_like(process.weights), max_steps=sweeps // _SWEEPS, valid=valid)
+    found = converge(step, jnp.zeros_like(process.weights), max_steps=sweeps // _SWEEPS, valid=valid)
+    lacking, size = shortfall(process, found.state), jnp.abs(found.state)
+    tied = process.allowed & (lacking == 0)
+    worth = max_actions(
+        jnp.where(tied, jnp.abs(process.rewards) + process.leaving[..., None] * size[None], 0)
+    )
+    coarse = (float(jnp.finfo(size.dtype).eps) ** 0.8 * size > _COARSE * worth) & (
+        size > jnp.finfo(size.dtype).tiny ** 0.5
+    )
+    coarse &= sum_actions(tied.astype(jnp.int32)) > 1
+    unfinished = (found.status == Status.STEP_LIMIT) | ((found.status == Status.CONVERGED) & coarse.any())
+    return found._replace(state=Optimum(found.state, offset, lacking)), unfinished
 
 
 @eqx.filter_jit
-def _policy_iteration(tasks: TaskFamily, first: Outcome) -> Outcome:
+def _policy_iteration(tasks: TaskFamily, first: Outcome[Optimum], needed: Array) -> Outcome[Optimum]:
     """Finish what value iteration left. The uniform policy surely ends, and so do its improvements."""
-    process = Process.of(detach(tasks))
-    links, dtype = Links.of(process), first.state.dtype
-    endless = endless_value(process)
+    process, offset = _centred(tasks)
+    links, dtype = Links.of(process), offset.dtype
+    endless, eps = endless_value(process), jnp.finfo(dtype).eps
 
-    def step(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array, Array]:
-        probs, previous = state
-        _, values = evaluate(process, links, probs)
-        lacking = shortfall(process, values)
+    def step(state: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array, Array]:
+        probs, previous, previous_correction, _ = state
+        chain, values = evaluate(process, links, probs)
+        # One step of iterative refinement: over a long horizon, values are too large to hold the advantages.
+        advantages, sizes = process.advantages(values)
+        size = sum_actions(probs * sizes)
+        correction = chain.values(sum_actions(probs * advantages))
+        advantages += dataclasses.replace(process, rewards=jnp.zeros((1, 1, 1), dtype)).advantages(
+            correction
+        )[0]
+        best = max_actions(jnp.where(process.allowed, advantages, -jnp.inf))
+        # Rounding adds up along the way, but two actions share all of it except that before their paths meet.
+        rounding = eps * jnp.minimum(2 * chain.values(size), 32 * size.max(0, keepdims=True))
+        gaps = jnp.where(process.allowed, best[None] - advantages, 0)
+        lacking = beyond_rounding(gaps, rounding[None] + 2 * eps * sizes)
         improvable = sum_actions(probs * lacking) > 0
         probs = jnp.where(improvable[None], _uniform(process.allowed & (lacking == 0), dtype), probs)
-        settled = ~jnp.any(improvable) | (_bellman_error(values, previous) <= 4 * jnp.finfo(dtype).eps)
+        change = jnp.abs(values - previous + (correction - previous_correction))
+        settled = ~jnp.any(improvable) | jnp.all(change <= rounding)
         unbounded = jnp.any(values > endless)
-        error = jnp.where(jnp.isnan(values).any(), jnp.nan, _bellman_error(_backup(process, values), values))
-        return (probs, values), error, verdict(settled & ~unbounded & ~jnp.isnan(error), infeasible=unbounded)
+        error = jnp.where(jnp.isnan(best + rounding).any(), jnp.nan, _bellman_error(values + best, values))
+        status = verdict(settled & ~unbounded & ~jnp.isnan(error), infeasible=unbounded)
+        return (probs, values, correction, lacking), error, status
 
-    needed = first.status == Status.STEP_LIMIT
-    start = (_uniform(process.allowed, dtype), jnp.full_like(first.state, jnp.inf))
+    solved, (values, _, lacking) = first.status == Status.CONVERGED, first.state
+    probs = _uniform(process.allowed & ~(solved & (lacking > 0)), dtype)
+    start = (probs, jnp.full_like(values, jnp.inf), jnp.zeros_like(values), lacking)
     last = converge(step, start, max_steps=_MAX_IMPROVEMENTS, valid=needed)
-    last = last._replace(state=last.state[1], steps=first.steps + last.steps)
-    return choose(needed, last, first)
+    _, values, correction, lacking = last.state
+    last = last._replace(state=Optimum(values + correction, offset, lacking), steps=first.steps + last.steps)
+    return choose(needed & (~solved | (last.status == Status.CONVERGED)), last, first)
+
+
+@eqx.filter_jit
+def _look_further(tasks: TaskFamily, outcome: Outcome[Optimum]) -> Outcome[Optimum]:
+    (process, _), (values, offset, lacking) = _centred(tasks), outcome.state
+    needed = discounted_ties(process, process.allowed & (lacking == 0)).any()
+    needed &= outcome.status == Status.CONVERGED
+    lacking = when(needed, lambda lacking: break_ties(process, values, lacking), lacking)
+    return outcome._replace(state=Optimum(values, offset, lacking))
 
 
 def _uniform(actions: Array, dtype: jnp.dtype) -> Array:
     return normalize(actions.astype(dtype), 0)
 
 
-def _greedy(values: Array, process: Process) -> Array:
-    process, values = detach((process, values))
-    return _uniform(process.allowed & (shortfall(process, values) == 0), values.dtype)
+_Args = tuple[Process, Array, Bool[Array, "A S G"]]
+"""The process, the offset of its values, and the optimal actions."""
 
 
-def _bellman_condition(values: Array, process: Process) -> Array:
-    return values - sum_actions(_greedy(values, process) * process.action_values(values))
+def _bellman_condition(values: Array, args: _Args) -> Array:
+    process, offset, optimal = args
+    return values - sum_actions(_uniform(optimal, values.dtype) * process.action_values(values, offset))
 
 
-def _bellman_solve(_: object, rhs: Array, values: Array, process: Process) -> Array:
-    return Chain(process, Links.of(process), _greedy(values, process)).values(rhs)
+def _bellman_solve(_: object, rhs: Array, values: Array, args: _Args) -> Array:
+    return Chain(args[0], Links.of(args[0]), _uniform(args[2], values.dtype)).values(rhs)
+
+
+def _read(values: Array, args: _Args) -> tuple[Array, Array]:
+    return values + args[1], jnp.sum(args[0].weights * (values + args[1]))
 
 
 @eqx.filter_jit
-def _report(tasks: TaskFamily, outcome: Outcome, on_failure: OnFailure) -> OptimalValues:
-    process, (values, status, residual, steps) = Process.of(tasks), outcome
-    optimal = process.allowed & (shortfall(process, values) == 0)
+def _report(tasks: TaskFamily, outcome: Outcome[Optimum], on_failure: OnFailure) -> OptimalValues:
+    process, ((values, offset, lacking), status, residual, steps) = Process.of(tasks), outcome
+    args = (process, offset, process.allowed & (lacking == 0))
     values = jnp.where(status == Status.INVALID_INPUT, jnp.nan, values)
-    rule = Rule(_bellman_condition, _bellman_solve, lambda v, process: (v, jnp.sum(process.weights * v)))
-    values, utility = implicit(
-        rule, rule.read(values, process), values, process, status=status, on_failure=on_failure
-    )
+    rule = Rule(_bellman_condition, _bellman_solve, _read)
+    values, utility = implicit(rule, _read(values, args), values, args, status=status, on_failure=on_failure)
     return OptimalValues(
-        status, residual, steps, jnp.where(tasks.solvable, values.T, -jnp.inf), optimal.T, utility
+        status, residual, steps, jnp.where(tasks.solvable, values.T, -jnp.inf), args[2].T, utility
     )

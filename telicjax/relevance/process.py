@@ -58,19 +58,37 @@ class Process(eqx.Module):
             tasks.graph,
         )
 
-    def action_values(self, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:
-        """`r + γ E[V(s')]`, and 0 where the task is not active."""
+    def action_values(
+        self, values: Float[Array, "S G"], offset: Float[Array, "1 G"] | None = None
+    ) -> Float[Array, "A S G"]:
+        """`r + γ E[V(s')]`, and 0 where the task is not active. It omits the `offset` that `values` omit."""
         onward = add_up(lambda flow, to: flow[..., None] * gather(values, to), self.flow, self.successors)
-        return jnp.where(self.active[None], self.rewards + onward, 0)
+        rewards = self.rewards if offset is None else self.rewards - self.leaving[..., None] * offset[None]
+        return jnp.where(self.active[None], rewards + onward, 0)
+
+    def advantages(self, values: Float[Array, "S G"]) -> tuple[Float[Array, "A S G"], Float[Array, "A S G"]]:
+        """`r + γ E[V(s')] - V(s)`, and the size of its terms, which holds only differences of values."""
+
+        def change(flow: Array, to: Array) -> tuple[Array, Array]:
+            term = flow[..., None] * (gather(values, to) - values[None])
+            return term, jnp.abs(term)
+
+        onward, size = add_up(change, self.flow, self.successors)
+        lost = self.leaving[..., None] * values[None]
+        advantage, size = self.rewards - lost + onward, jnp.abs(self.rewards) + jnp.abs(lost) + size
+        return jnp.where(self.active[None], advantage, 0), jnp.where(self.active[None], size, 0)
 
 
-def add_up(term: Callable[..., Array], *stacks: Array) -> Array:
-    """The sum of `term` over the arrays' first axis, without holding all the terms at once."""
+def add_up[Terms](
+    term: Callable[..., Terms], *stacks: Array, combine: Callable[..., Array] = jnp.add
+) -> Terms:
+    """The sum of `term`, a tree of arrays, over the stacks' first axis, without holding all terms at once."""
+    add = functools.partial(jax.tree.map, combine)
     if len(stacks[0]) <= UNROLLED:
-        return functools.reduce(jnp.add, map(term, *stacks))
+        return functools.reduce(add, map(term, *stacks))
     first = term(*(stack[0] for stack in stacks))
     rest = [stack[1:] for stack in stacks]
-    return jax.lax.scan(lambda total, parts: (total + term(*parts), None), first, rest)[0]
+    return jax.lax.scan(lambda total, parts: (add(total, term(*parts)), None), first, rest)[0]
 
 
 def sum_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
@@ -114,4 +132,10 @@ def shortfall(process: Process, values: Float[Array, "S G"]) -> Float[Array, "A 
     action_values = process.action_values(values)
     best = max_actions(jnp.where(process.allowed, action_values, -jnp.inf))[None]
     rounding = float(jnp.finfo(values.dtype).eps) ** 0.8 * (jnp.abs(best) + jnp.abs(process.rewards))
-    return jnp.where(process.allowed & (best - action_values > rounding), best - action_values, 0)
+    return beyond_rounding(jnp.where(process.allowed, best - action_values, 0), rounding)
+
+
+def beyond_rounding(gap: Float[Array, "..."], rounding: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The gap, or 0 where rounding or underflow could have made it."""
+    limits = jnp.finfo(gap.dtype)
+    return jnp.where(gap > rounding + limits.tiny / limits.eps, gap, 0)

@@ -14,7 +14,7 @@ from telicjax.core.memory import require_memory
 from telicjax.core.status import Status
 from telicjax.relevance.elimination_plan import elimination_plan
 from telicjax.relevance.objective import Objective
-from telicjax.relevance.optimal import solve_optimal
+from telicjax.relevance.optimal import Optimum, solve_optimal
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 Method = Literal["descent", "self_consistent"]
@@ -27,7 +27,7 @@ class Request(eqx.Module):
     """A task family with its optimal values, and the solver's settings as arrays, which never recompile."""
 
     tasks: TaskFamily
-    optimal: Outcome[Float[Array, "S G"]]
+    optimal: Outcome[Optimum]
     alpha: Float[Array, ""]
     tolerance: Float[Array, ""]
     max_steps: Int[Array, ""]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from telicjax.core.implicit import Rule, implicit
+from telicjax.core.information import non_negative
 from telicjax.core.krylov import solve_matrix_free, solve_symmetric
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome
@@ -55,7 +56,7 @@ class RelevantInformation(AbstractResult):
 @eqx.filter_jit
 def report(request: Request, beta: Array, outcome: Outcome[Point]) -> RelevantInformation:
     """The result for a policy found at this beta."""
-    objective, optimal = request.objective(beta), jax.lax.stop_gradient(request.optimal.state)
+    objective, optimal = request.objective(beta), jax.lax.stop_gradient(request.optimal.state.total)
     process, alpha = objective.process, request.alpha
     status = jnp.maximum(outcome.status, request.optimal.status)
     log_probs, values = (
@@ -73,7 +74,7 @@ def report(request: Request, beta: Array, outcome: Outcome[Point]) -> RelevantIn
     # Even E[V*] goes through the rule, so that a failed lane cannot leak a derivative by way of it.
     best = jnp.sum(process.weights * optimal)
     log_probs, measures, best_utility = implicit(rule, (log_probs, measures, best), solution, args, **options)
-    excess = measures.lagrangian(alpha, objective.beta)
+    excess = non_negative(measures.lagrangian(alpha, objective.beta))
     both = (excess, excess - objective.beta * best_utility)
     excess, lagrangian = both if least is None else implicit(least, both, solution, args, **options)
     return RelevantInformation(
@@ -81,8 +82,8 @@ def report(request: Request, beta: Array, outcome: Outcome[Point]) -> RelevantIn
         outcome.residual,
         outcome.steps,
         TabularPolicy(log_probs.T),
-        jnp.maximum(measures.state_information, 0),
-        jnp.maximum(measures.goal_information, 0),
+        non_negative(measures.state_information),
+        non_negative(measures.goal_information),
         best_utility + measures.utility,
         lagrangian,
         excess,

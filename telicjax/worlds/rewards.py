@@ -30,7 +30,11 @@ def expected_rewards(environment: Environment, rewards: Array, by_outcome: bool)
         return rewards
     if not by_outcome and rewards.shape[3] > 1:
         rewards = jnp.take_along_axis(rewards, environment.successors[None], axis=3)
-    return jnp.sum(normalize(environment.probs)[None] * rewards, axis=3)
+    # Averaging the departures from the likeliest outcome's reward leaves equal rewards exactly equal.
+    probs = normalize(environment.probs)[None]
+    likeliest = jnp.argmax(probs, axis=3, keepdims=True) == jnp.arange(outcomes)[None, None, None]
+    usual = jnp.sum(jnp.where(likeliest, rewards, 0), axis=3)
+    return usual + jnp.sum(probs * (rewards - usual[..., None]), axis=3)
 
 
 @jax.jit
