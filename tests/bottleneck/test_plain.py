@@ -89,7 +89,7 @@ def test_relabelling_changes_nothing_and_processing_loses_information(dtype, see
 
 
 def test_the_step_limit_is_not_convergence(dtype):
-    result = tx.information_bottleneck(padded(REFERENCE), beta=10, key=KEY, max_steps=2)
+    result = tx.information_bottleneck(padded(REFERENCE), beta=10, key=KEY, max_steps=1)
     assert result.status == tx.Status.STEP_LIMIT
 
 
