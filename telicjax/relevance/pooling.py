@@ -15,6 +15,7 @@ from telicjax.relevance.process import Process, add_up
 
 _LEAST_GROUPS = 8
 _GOALS_AT_ONCE = 256
+_MOVES_BACK = 32
 
 
 def expected_visits(process: Process, probs: Array) -> Float[Array, "S G"]:
@@ -82,8 +83,14 @@ def unseen_share(decisions: Array, arrivals: Array) -> Float[Array, " S"]:
     return normalize(arrivals, 0)[:-1].sum(0) / (1 + independent)
 
 
-def rare_moves(process: Process, probs: Array, visits: Array, episodes: Array) -> Float[Array, ""]:
-    """How many starts and moves the sample should hold of the kinds that it meets only a few times."""
-    moves = process.flow * jnp.sum(visits[None] * probs, 2)[None]
-    counts = episodes * jnp.concatenate([moves.ravel(), process.weights.sum(1)])
-    return jnp.sum(counts * jnp.exp(-counts / 4))
+def after_rare_moves(process: Process, probs: Array, visits: Array, episodes: Array) -> Float[Array, " S"]:
+    """About how many of each state's sampled decisions follow a start or move that the sample barely has."""
+    moves = episodes * process.flow * jnp.sum(visits[None] * probs, 2)[None]
+    starts = episodes * process.weights.sum(1)
+    arrivals = starts.at[process.successors].add(moves)
+
+    def spread(_: Array, counts: Array) -> Array:
+        share = jnp.maximum(jnp.exp(-moves / 4), safe_divide(counts, arrivals)[None, None])
+        return (starts * jnp.exp(-starts / 4)).at[process.successors].add(moves * share)
+
+    return jax.lax.fori_loop(0, _MOVES_BACK, spread, jnp.zeros_like(starts))

@@ -16,7 +16,13 @@ from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.histories import HISTORIES, look_back
 from telicjax.relevance.measures import require_policy, restrict_policy
-from telicjax.relevance.pooling import expected_arrivals, expected_visits, pool, rare_moves, unseen_share
+from telicjax.relevance.pooling import (
+    after_rare_moves,
+    expected_arrivals,
+    expected_visits,
+    pool,
+    unseen_share,
+)
 from telicjax.relevance.posterior_walk import GROUPS, decide, tables_of, walk
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
@@ -126,8 +132,8 @@ def _goal_transitions(
         lambda found: choose(seldom[None], look_back(process, tables, visits, seldom, back_key), found),
         found,
     )
-    # Where no single move is rare, only a rare run of common ones can hide a history.
-    unseen *= jnp.clip(rare_moves(process, probs, visits, per_group * GROUPS), 0.1, 1)
+    # Where no single move on the way is rare, only a rare run of common ones can hide a history.
+    unseen *= jnp.clip(after_rare_moves(process, probs, visits, per_group * GROUPS), 0.1, 1)
     unseen = jnp.where(seldom, 1 / HISTORIES, unseen) + 16 * jnp.finfo(unseen.dtype).eps
     estimates = [means, jnp.hypot(errors, reach * unseen[None]), visits.sum(1)[None]]
     estimates = jnp.where(status == Status.CONVERGED, jnp.concatenate(estimates), jnp.nan)
