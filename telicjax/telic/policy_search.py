@@ -205,7 +205,7 @@ def _best(
     fixed = detach((family, goal, delta))
     outcome = spend(*fixed, _valid(limits, *fixed[:2]))
     if isinstance(goal, Goal):
-        outcome = _in_users_units(outcome, *fixed[:2])
+        outcome = _in_users_units(outcome, fixed[0], detach(goal))
     point, active = outcome.state.point, (outcome.state.multipliers != 0) & (delta > 0)
     program = Program(family, goal, jnp.where(active, delta, 0), active, delta == 0, point.metric)
     moments = fixed[0].moments(point.x) if isinstance(goal, TelicState) else point.carry

@@ -116,7 +116,8 @@ def enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tu
     def is_best(outcome: Outcome[Search]) -> Array:
         return (outcome.status == Status.CONVERGED) & (outcome.state.point.values[0] <= 0)
 
-    return follow(solve, start, family.origin, family.gap, limits.valid, is_best)[::2]
+    outcome, _, shortfall = follow(solve, start, family.origin, family.gap, limits.valid, is_best)
+    return outcome, shortfall
 
 
 def _enter(family: Family, state: TelicState, start: Array, limits: Limits) -> tuple[Outcome[Search], Array]:
@@ -150,13 +151,18 @@ def _enter(family: Family, state: TelicState, start: Array, limits: Limits) -> t
         outcome = outcome._replace(
             status=jnp.where(stuck, Status.INFEASIBLE, outcome.status).astype(jnp.int32)
         )
-        return (outcome.state.point.x, outcome.status < Status.INFEASIBLE), outcome
+        # With no price on divergence, the descent may give up on an action before its sequel has improved.
+        onward = jnp.where(stuck, start, outcome.state.point.x)
+        return (onward, stuck | (outcome.status < Status.INFEASIBLE)), outcome
 
     # One loop run twice compiles in half the time of two.
     _, both = jax.lax.scan(phase, (start, jnp.asarray(limits.valid)), jnp.array([True, False]))
-    last = (both.status[0] < Status.INFEASIBLE).astype(jnp.int32)
+    rescued = (both.status[0] == Status.INFEASIBLE) & (both.status[1] == Status.CONVERGED)
+    last = (rescued | (both.status[0] < Status.INFEASIBLE)).astype(jnp.int32)
     outcome = jax.tree.map(lambda leaf: leaf[last], both)
-    return outcome._replace(steps=both.steps.sum(dtype=jnp.int32)), both.state.point.values[0, 0]
+    return outcome._replace(steps=both.steps.sum(dtype=jnp.int32)), jnp.where(
+        rescued, 0, both.state.point.values[0, 0]
+    )
 
 
 def n_features_of(goal: Goal | TelicState) -> int:

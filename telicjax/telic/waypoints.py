@@ -178,7 +178,7 @@ def _place(
     policy: PyTree,
     state: TelicState,
     count: Array,
-    strides: Array,
+    strides: Array | np.ndarray,
     optimizer: Optimizer | None,
     per_step: bool,
     options: tuple[Array, Array, int, OnFailure],

@@ -68,6 +68,22 @@ def test_no_bandit_lane_is_wrong_and_converged(search, dtype):
     assert np.all((np.abs(np.asarray(found) - expected) <= allowed)[solved])
 
 
+def test_a_branch_is_entered_that_is_the_worse_one_until_its_last_choice_improves():
+    successors = np.array([[1, 2], [3, 4], [3, 4], *[[5, 6]] * 4])[:, None].repeat(3, 1)
+    odds = np.zeros((7, 3))
+    odds[:5] = [[1, 1, 0], [0, 0, 1], [0, 0, 0], [0.3415, 0.38085, 0.40486], [0.71688, 0.09791, 0.32339]]
+    env = tx.Environment(successors, np.stack([1 - odds, odds], -1), np.eye(7)[0])
+    logits = np.zeros((7, 3))
+    logits[:3] = [[2.07531, 4.74215, 1.42106], [0.69395, 4.60839, 8.80548], [5.71619, 6.62512, 2.66103]]
+    logits[3:5] = [[7.97871, 7.99738, 7.57455], [7.58516, 8.96286, 7.11477]]
+
+    def episodes(logits):
+        return tx.MarkovExperiences(tx.TabularPolicy(logits), env, np.eye(7)[:, 6:], 3)
+
+    found = tx.nearest_policy(episodes, logits, tx.TelicState(0.6129536))
+    assert found.converged and found.complexity == pytest.approx(2.971315, abs=1e-3)  # by soft Bellman
+
+
 @pytest.mark.parametrize("dtype", [np.float32], indirect=True)
 def test_a_rare_action_is_found_that_pays_only_after_another_rare_action(dtype):
     successors = np.array([[1, 2], [1, 1], [2, 2]])[..., None]
