@@ -120,10 +120,13 @@ def examine(
             lambda carry: carry[-1], extend, (empty, pool, jnp.bool_(False), wanted)
         )
         log_probs = log_normalize(log_weights.reshape(-1))
+        # Measured from a bound, rare failures are not lost in the rounding of a large mean.
+        origin = jnp.where(jnp.isfinite(state.lower), state.lower, jnp.nan_to_num(state.upper, posinf=0))
+        values, cleared = values.reshape(-1, features) - origin[None], test.cleared(tally).all()
         # Invalid input costs the solver no step.
-        samples = FiniteExperiences(jnp.where(decided, log_probs, jnp.nan), values.reshape(-1, features))
-        cleared = test.cleared(tally).all()
-        found = jnp.where(cleared, 0, telic_distance(samples, state)).astype(dtype)
+        samples = FiniteExperiences(jnp.where(decided & ~cleared, log_probs, jnp.nan), values)
+        found = telic_distance(samples, TelicState(state.lower - origin, state.upper - origin))
+        found = jnp.where(cleared, 0, found).astype(dtype)
         bound = jnp.where(cleared, 0, test.bound(found, tally, jnp.exp(-log_probs.max())))
         return Evidence(
             decided & (bound <= test.allowed(tally)),

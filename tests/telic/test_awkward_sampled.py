@@ -75,7 +75,7 @@ def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(d
             np.bincount(outcomes) / len(outcomes),
             np.bincount(outcomes, np.asarray(tilted, float)),
         )
-        tilted, accuracy = tilted / tilted.sum(), np.sqrt(np.finfo(dtype).eps) * 4 + 1e-5
+        tilted, accuracy = tilted / tilted.sum(), float(np.finfo(dtype).eps) ** 0.5 * 4 + 1e-5
         mean = tilted @ features
         allowed = accuracy * np.sqrt(tilted @ (features - mean) ** 2) + 4 * np.finfo(dtype).eps * np.abs(mean)
         assert np.all((mean >= lower - allowed) & (mean <= upper + allowed)), seed
@@ -84,6 +84,7 @@ def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(d
         assert (
             abs(result.distance - exact_distance(probs, features, lower, upper)) <= 5 * result.standard_error
         ), seed
+    print(f"{solved} of {cases} converged")
     assert solved >= 0.99 * cases
 
 
@@ -127,7 +128,7 @@ def test_a_learner_converges_only_in_the_state_and_gets_there_when_it_can(dtype,
             *task(logits, odds, features), state, optax.adam(0.1), key=key, steps=600
         )
 
-    missed = []
+    missed, wrong = [], []
     for seed in range(cases):
         rng, kind, odds, given = learning_case(seed)
         given = in_awkward_units(rng, dtype, *given)
@@ -139,8 +140,10 @@ def test_a_learner_converges_only_in_the_state_and_gets_there_when_it_can(dtype,
         probs = softmax(np.asarray(result.policy.logits[0], float)) @ odds
         if kind in ("equal", "always"):
             allowed = RESOLUTION * np.isfinite(lower).sum()
-            assert exact_distance(probs, features, lower, upper) <= result.residual <= allowed * 1.001, seed
+            right = exact_distance(probs, features, lower, upper) <= result.residual <= allowed * 1.001
         else:
-            assert np.all((lower <= probs @ features) & (probs @ features <= upper)), seed
+            right = np.all((lower <= probs @ features) & (probs @ features <= upper))
+        wrong += [] if right else [(seed, kind)]
     print(f"{len(missed)} solvable cases of {cases} missed: {missed}")
+    assert not wrong
     assert len(missed) <= 0.01 * cases * 5 / 6
