@@ -8,20 +8,17 @@ import telicjax as tx
 KEY = jax.random.key(0)
 # State 1 is a win.
 BANDIT = tx.Environment.from_dense(np.tile([[0.2, 0.8], [0.7, 0.3], [0.5, 0.5]], (2, 1, 1)), [1, 0])
-WINS = np.array([[0.0], [1.0]])
+WINS, GAINS = np.array([[0.0], [1.0]]), np.array([2.0, 1.0, 5.0])
 
 
 def wins(probs):
-    policy = tx.TabularPolicy.from_probs(jnp.tile(probs, (2, 1)))
-    env = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), BANDIT)  # in the test's precision
-    return tx.MarkovExperiences(policy, env, WINS, 1).log_partition(jnp.ones(1))
+    return jnp.log(tx.TabularPolicy.from_probs(probs[None]).probs[0] @ GAINS)
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
 def test_the_derivative_in_a_probability_of_zero_is_nan_and_the_others_are_right(derivative, dtype):
     probs = np.array([[0.25, 0.75, 0], [0.25, 0.5, 0.25]], dtype)
-    gains = 1 + (np.e - 1) * np.array([[0.8, 0.3, 0.5]])
-    expected = np.where(probs > 0, gains / (probs * gains).sum(1, keepdims=True) - 1, np.nan)
+    expected = np.where(probs > 0, GAINS / (probs @ GAINS)[:, None] - 1, np.nan)
     np.testing.assert_allclose(jax.jit(jax.vmap(derivative(wins)))(probs), expected, rtol=1e-4)
 
     def second_row(theta):
@@ -29,6 +26,15 @@ def test_the_derivative_in_a_probability_of_zero_is_nan_and_the_others_are_right
 
     assert derivative(second_row)(0.25) == pytest.approx(-1.5) and np.isnan(derivative(second_row)(0.0))
     assert derivative(derivative(second_row))(0.25) == pytest.approx(2)
+
+
+def test_no_distance_has_a_silent_zero_derivative_at_a_probability_of_zero():
+    def distance(theta):
+        policy = tx.TabularPolicy.from_probs(jnp.tile(jnp.array([theta, 1 - theta, 0]), (2, 1)))
+        return tx.telic_distance(tx.MarkovExperiences(policy, BANDIT, WINS, 1), tx.TelicState(0.9))
+
+    slope = jax.jit(jax.grad(distance))
+    assert np.isnan(slope(0.0)) and slope(0.4) == pytest.approx(0.5 * (0.1 - 0.9) / 0.5)
 
 
 def test_samples_give_no_derivative_in_an_outcome_that_never_happens():

@@ -48,7 +48,8 @@ def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(d
     def solve(logits, odds, features, lower, upper, seed):
         sampled = tx.SampledExperiences(*task(logits, odds, features), key=jax.random.key(seed))
         result = tx.project(sampled, tx.TelicState(lower, upper))
-        return result, sampled.rollouts.states[:, 1], result.experiences.samples.probs
+        found = result.converged, result.distance, result.standard_error
+        return *found, sampled.rollouts.states[:, 1], result.experiences.samples.probs
 
     solved = 0
     for seed in range(cases):
@@ -66,8 +67,8 @@ def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(d
         # Rounding would make equalities on duplicates in different units contradict each other.
         width = rng.choice([0.01 if seed % 4 == 2 else 0, 0.05, np.inf], 2)
         given = in_awkward_units(rng, dtype, features, target - np.where(width < 1, width, 0), target + width)
-        result, outcomes, tilted = solve(logits, odds, *given, seed)
-        if not result.converged:
+        converged, distance, error, outcomes, tilted = jax.device_get(solve(logits, odds, *given, seed))
+        if not converged:
             continue
         solved += 1
         features, lower, upper = (x.astype(float) for x in given)
@@ -80,10 +81,8 @@ def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(d
         allowed = accuracy * np.sqrt(tilted @ (features - mean) ** 2) + 4 * np.finfo(dtype).eps * np.abs(mean)
         assert np.all((mean >= lower - allowed) & (mean <= upper + allowed)), seed
         for value in (rel_entr(tilted, shares).sum(), exact_distance(shares, features, lower, upper)):
-            assert result.distance == pytest.approx(value, rel=accuracy, abs=accuracy / 10), seed
-        assert (
-            abs(result.distance - exact_distance(probs, features, lower, upper)) <= 5 * result.standard_error
-        ), seed
+            assert distance == pytest.approx(value, rel=accuracy, abs=accuracy / 10), seed
+        assert abs(distance - exact_distance(probs, features, lower, upper)) <= 5 * error, seed
     print(f"{solved} of {cases} converged")
     assert solved >= 0.99 * cases
 
