@@ -86,15 +86,15 @@ def _means(values: Array, subject: Array, subjects: int) -> Array:
 
 
 def _extremes(
-    rows: Array, taken: Array, owner: Array, target: TelicState, given: Array | None, subjects: int
+    features: Array, mask: Array, subject: Array, target: TelicState, given: Array | None, subjects: int
 ) -> Float[Array, "subjects 2K K"]:
     """Each subject's trials with the least of each feature, then those with the greatest."""
-    size = rows.shape[1]
-    signed = jnp.where(taken, jax.lax.stop_gradient(jnp.concatenate([rows, -rows], 1)), jnp.inf)
-    holds = signed == jax.ops.segment_min(signed, owner, subjects)[owner]
-    last = len(rows) - 1
-    first = jax.ops.segment_min(jnp.where(holds, jnp.arange(len(rows))[:, None], last), owner, subjects)
-    found = jnp.where(taken, rows, 0)[jnp.minimum(first, last)].reshape(subjects, 2, size, size)
+    episodes, size = jnp.arange(len(features))[:, None], features.shape[-1]
+    signed = jnp.where(mask[..., None], jnp.concatenate([features, -features], -1), jnp.inf)
+    rows, least = features[episodes, signed.argmin(1)], jax.lax.stop_gradient(signed).min(1)
+    holds = least == jax.ops.segment_min(least, subject, subjects)[subject]
+    first = jax.ops.segment_min(jnp.where(holds, episodes, len(features)), subject, subjects)
+    found = jnp.nan_to_num(rows[first, jnp.arange(2 * size)[None]]).reshape(subjects, 2, size, size)
     if given is None:
         low, high = found[:, 0], found[:, 1]
         low = jnp.where(low > target.upper[None, None], jnp.minimum(low, 0), low)
@@ -116,11 +116,10 @@ def _progress(
     subjects: int,
 ) -> TelicProgress:
     rows, taken = features.reshape(mask.size, -1), mask.reshape(-1, 1)
-    owner = jnp.repeat(subject, mask.shape[1])
-    extremes = _extremes(rows, taken, owner, states.best, feature_range, subjects)
+    extremes = _extremes(features, mask, subject, states.best, feature_range, subjects)[subject]
 
     def trial(index: Array) -> Any:
-        imagined = extremes[owner[index]]
+        imagined = extremes[index // mask.shape[1]]
         back = jnp.arange(window)
         held = (back <= index % mask.shape[1]) & taken[index - back, 0]
         recent = jnp.where(held[:, None], rows[index - back], imagined[:1])

@@ -94,7 +94,8 @@ def descend(
         record = jnp.where(progress, jnp.stack([point.value, residual]), search.record)
         floor = jnp.where(idle >= _PATIENCE // 5, slack * jnp.maximum(1, jnp.abs(point.value)), 0)
         move = jnp.where(accept, onward, shrink * move)
-        stalled = (idle >= _PATIENCE) | (settled is not None and settled(point, move))
+        # Moves of a few roundings can wander for long, so they count for less the longer nothing is gained.
+        stalled = (idle >= _PATIENCE) | (settled is not None and settled(point, move / (1 + idle)))
         status = verdict(residual <= tolerance * jnp.maximum(1, floor), stalled=stalled)
         status = jnp.where(first & ~finite, Status.INVALID_INPUT, status)
         return _Search(point, curvature, move, radius, record, idle), residual, status

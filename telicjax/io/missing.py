@@ -51,18 +51,23 @@ def check_labels(table: "pd.DataFrame", column: Any, role: str, codes: np.ndarra
 
 
 def check_groups(table: "pd.DataFrame", column: Any, role: str, codes: np.ndarray, labels: tuple) -> None:
-    """Name a row of sums, or a subject who would be split in two by the way their name was typed."""
+    """Name a row of sums, or a subject or condition that would be split in two by the way it was typed."""
     if is_total(last := labels[codes[-1]]) and np.sum(codes == codes[-1]) == 1:
         raise ValueError(
             f"{place(table, codes == codes[-1], column)}: {last!r} looks like a row of sums; remove it"
         )
     spellings: dict[str, int] = {}
-    for code, label in enumerate(labels if role == "subject" else ()):
-        # Single letters in both cases are a way to number subjects.
-        if len(str(label)) > 1 and (twin := spellings.setdefault(_plain(label), code)) != code:
+    counts = np.bincount(codes)
+    for code, label in enumerate(labels if role in ("subject", "condition") else ()):
+        twin = spellings.setdefault(_plain(label), code)
+        rare, common = sorted((code, twin), key=lambda i: counts[i])
+        # Single letters in both cases are a way to number subjects, and Aa and AA may both be conditions.
+        if twin != code and (
+            len(str(label)) > 1 if role == "subject" else 10 * counts[rare] <= counts[common]
+        ):
             raise ValueError(
-                f"{place(table, codes == code, column)}: {label!r} may be another spelling of "
-                f"{labels[twin]!r}; correct it or, if they are two subjects, rename one"
+                f"{place(table, codes == rare, column)}: {labels[rare]!r} may be another spelling of "
+                f"{labels[common]!r}; correct it or, if they are two {role}s, rename one"
             )
 
 

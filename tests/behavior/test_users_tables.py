@@ -92,6 +92,13 @@ def test_conditions_in_runs_of_their_own_stay_apart(alternating):
         tx.Episodes.from_table(table, **ROLES, condition="cue", trial="trial")
 
 
+def test_a_slip_of_the_pen_is_not_another_condition(alternating):
+    table = alternating.assign(cue=["AA", "Aa"] * 59 + ["AA.", "aa"])
+    assert tx.Episodes.from_table(table[:118], **ROLES, condition="cue").count("condition") == 2
+    with pytest.raises(ValueError, match=r"row 118.* may be another spelling of 'AA'"):
+        tx.Episodes.from_table(table, **ROLES, condition="cue")
+
+
 def test_a_schedule_is_played_by_trial_or_refused():
     model = tx.QLearner(np.full(50, 0.5), 5.0)
     episodes = tx.simulate_choices(model, REVERSAL.round(), 200, key=KEY, by_trial=True)
