@@ -93,7 +93,7 @@ def test_conditions_in_runs_of_their_own_stay_apart(alternating):
 
 
 def test_a_slip_of_the_pen_is_not_another_condition(alternating):
-    table = alternating.assign(cue=["AA", "Aa"] * 59 + ["AA.", "aa"])
+    table = alternating.assign(cue=["AA", "Aa"] * 59 + ["AA.", "Aa"])
     assert tx.Episodes.from_table(table[:118], **ROLES, condition="cue").count("condition") == 2
     with pytest.raises(ValueError, match=r"row 118.* may be another spelling of 'AA'"):
         tx.Episodes.from_table(table, **ROLES, condition="cue")
