@@ -140,7 +140,8 @@ def _prefer(path: Outcome[Search], plain: Outcome[Search]) -> Array:
         lower = one.state.point.values[0] < other.state.point.values[0] - margin
         return (one.status < Status.INFEASIBLE) & one.state.inside & lower
 
-    margin = jnp.where(plain.status == Status.CONVERGED, 1, 4) * path.state.noise
+    # A search that stalled may have lost its estimate of the noise along with its multipliers.
+    margin = jnp.where(path.status == Status.CONVERGED, 4 * path.state.noise, finite(plain.state.noise))
     nearer = (path.status == Status.INFEASIBLE) & ~(path.state.point.values[0] >= plain.state.point.values[0])
     return (
         beats(path, plain)

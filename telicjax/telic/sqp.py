@@ -81,7 +81,8 @@ def minimize_within(
         # A model far stiffer than the divergence may only remember an outlier, and so expect too little.
         price = shape.price(search.multipliers)
         doubted = flat & ~escaping & (price > 0) & (search.stiffness > 100 * price)
-        doubted &= jnp.abs(value - search.checked) > jnp.maximum(target, noise)
+        at_stake = jnp.minimum(safe_divide(gap * search.stiffness, price), jnp.abs(value - search.checked))
+        doubted &= at_stake > jnp.maximum(target, noise)
         fresh = search._replace(moves=0 * search.moves, stiffness=price, move=0 * search.move, checked=value)
         search, idle = choose(doubted, (fresh, 0), (search, idle))
         search = search._replace(
