@@ -80,6 +80,10 @@ def minimize_within(
         escaping = flat & jnp.any(escape != 0) & ~(failed & futile) & (idle < _PATIENCE - 8)
         # A model far stiffer than the divergence may only remember an outlier, and so expect too little.
         price = shape.price(search.multipliers)
+        if not shape.nonnegative:
+            # Such a model leaves the budget unspent and without a price, so take that of a first step.
+            slope = jnp.linalg.norm(search.point.jacobian[0] / jnp.sqrt(search.point.metric))
+            price = jnp.where(price > 0, price, slope / jnp.minimum(shape.reach, 1))
         doubted = flat & ~escaping & (price > 0) & (search.stiffness > 100 * price)
         at_stake = jnp.minimum(safe_divide(gap * search.stiffness, price), jnp.abs(value - search.checked))
         doubted &= at_stake > jnp.maximum(target, noise)
