@@ -38,6 +38,18 @@ def solve_positive_definite(matrix: Float[Array, "K K"], rhs: Float[Array, " K"]
     return jax.lax.fori_loop(0, size, eliminate, rows)[:, -1]
 
 
+def square_root(covariance: Float[Array, "K K"]) -> Float[Array, "K K"]:
+    """An upper triangular `R` with `RᵀR` the covariance, plus a ridge that outweighs its rounding."""
+    limits, variance = jnp.finfo(covariance.dtype), jnp.maximum(jnp.diagonal(covariance), 0)
+    ridge = (16 + 2 * len(variance)) * limits.eps * variance + limits.tiny / limits.eps
+    return jnp.linalg.cholesky(covariance + jnp.diag(ridge), upper=True)
+
+
+def triangle(rows: Float[Array, "N K"]) -> Float[Array, "K K"]:
+    """An upper triangular `R` with `RᵀR = rowsᵀ rows`, which keeps the digits that the product would lose."""
+    return jnp.linalg.qr(jnp.pad(rows, ((0, max(rows.shape[1] - len(rows), 0)), (0, 0))), mode="r")
+
+
 def solve_dense(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: Any) -> PyTree:
     """A `Rule.solve` for few unknowns. A singular Jacobian gives the least-norm answer.
 

@@ -161,7 +161,7 @@ def _describe(value: Any, rules: bool = True) -> Hashable:
     if eqx.is_array(value) or isinstance(value, float):
         value = np.asarray(value)
         return value.dtype, value.shape, value.tobytes()
-    return repr(value) if type(value).__hash__ is None else value
+    return repr(value) if type(value).__hash__ is None else cast(Hashable, value)
 
 
 def _describe_jaxpr(jaxpr: Jaxpr, rules: bool = True) -> Hashable:

@@ -65,7 +65,7 @@ class BanditExperiences(AbstractExperiences):
         return Cumulants(*(self.horizon * value for value in self.pull.cumulants(multipliers)))
 
     def standardized(self) -> Standard:
-        return Standard(self, max_distance=self.horizon * self.pull.standardized().max_distance)
+        return Standard(self, max_distance=self.horizon * self.pull.standardized().max_distance, counts=True)
 
     def valid(self) -> Valid:
         return self.pull.valid()
@@ -119,7 +119,7 @@ class WalkExperiences(AbstractExperiences):
         low_end, high_end = jnp.where(touching, low, 0), jnp.where(touching, high, 0)
         slivers = (high_end - low_end) / scale * jnp.exp(gaussian_log_density((low_end - mean) / scale))
         cells = FiniteExperiences(log_normalize(gaussian_log_mass(low, high, mean, scale)), inside)
-        return Standard(_Ends(cells, slivers), max_distance=cells.standardized().max_distance)
+        return Standard(_Ends(cells, slivers), max_distance=cells.standardized().max_distance, counts=True)
 
     def valid(self) -> Valid:
         return self.policy.valid() & self.walk.valid()

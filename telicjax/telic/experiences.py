@@ -1,16 +1,19 @@
 """What the projection needs from a distribution over experiences."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from telicjax.core.checks import Valid
-from telicjax.core.linear import matmul
+from telicjax.core.checks import Valid, as_float
+from telicjax.core.compensated import Pair, precise_dot
+from telicjax.core.linear import matmul, square_root
+from telicjax.core.loop import when
+from telicjax.core.tracing import behavior_of
 
 
 class Cumulants(NamedTuple):
@@ -21,6 +24,30 @@ class Cumulants(NamedTuple):
     covariance: Float[Array, "K K"]
 
 
+class Precise(NamedTuple):
+    """The tilted experiences, described in a way that features which nearly cancel do not spoil.
+
+    Attributes:
+        divergence: their KL from the untilted ones.
+        mean, magnitude: `E[f]`, and about `E[|f|]`, to which its rounding error is proportional.
+        root: `R`, where the covariance is `RᵀR`.
+    """
+
+    log_partition: Pair
+    divergence: Float[Array, ""]
+    mean: Float[Array, " K"]
+    magnitude: Float[Array, " K"]
+    root: Float[Array, "K K"]
+
+
+class Refined(NamedTuple):
+    """Multipliers to twice the precision, and whether that is `needed`. Derivatives pass through `high`."""
+
+    high: Float[Array, " K"]
+    low: Float[Array, " K"]
+    needed: Bool[ArrayLike, ""] = True
+
+
 class Standard(NamedTuple):
     """The problem as the solver takes it. Only `experiences` carries derivatives.
 
@@ -29,12 +56,16 @@ class Standard(NamedTuple):
             should be of order 1. A smaller description than the original makes each step cheaper.
         offset, scale: per feature.
         max_distance: a bound on every finite distance, so that a dual value above it proves infeasibility.
+        resolution: the least size of any of those features' values but 0, if it is known.
+        counts: whether the features only count events, and so have no outliers and cancel exactly if at all.
     """
 
     experiences: "AbstractExperiences"
     offset: Float[ArrayLike, "*K"] = 0.0
     scale: Float[ArrayLike, "*K"] = 1.0
     max_distance: Float[ArrayLike, ""] = 1e9
+    resolution: Float[ArrayLike, "*K"] = float("inf")
+    counts: bool = False
 
 
 class Reliability(NamedTuple):
@@ -70,7 +101,7 @@ class AbstractExperiences(eqx.Module):
         """`E_Q[f]`."""
         if self.n_features is None:
             raise ValueError(f"{type(self).__name__} needs an n_features property to give its moments")
-        return _moments(self, self.n_features)
+        return _moments(self, self.n_features, behavior_of_kind(self, self.n_features))
 
     def tilted(self, multipliers: Float[Array, " K"]) -> "AbstractExperiences":
         """The distribution proportional to `Q exp(λ·f)`."""
@@ -85,6 +116,18 @@ class AbstractExperiences(eqx.Module):
 
         covariance, (value, mean) = jax.jacfwd(mean_with_values, has_aux=True)(multipliers)
         return Cumulants(value, mean, covariance)
+
+    @property
+    def refinable(self) -> bool:
+        """Whether `log_partition` and `tilted` also take `Refined` multipliers."""
+        return False
+
+    def precisely(self, multipliers: Pair) -> Precise:
+        """A Newton step's inputs for the problems that `cumulants` cannot settle."""
+        value, mean, covariance = self.cumulants(multipliers.high)
+        magnitude = jnp.abs(mean) + jnp.sqrt(jnp.abs(jnp.diagonal(covariance)))
+        divergence = matmul(multipliers.high, mean) - value
+        return Precise(Pair(value, 0 * value), divergence, mean, magnitude, square_root(covariance))
 
     def standardized(self) -> Standard:
         """The problem in the units that the solver works in."""
@@ -142,6 +185,17 @@ def precision_of(experiences: Any) -> Any:
     return jnp.result_type(float, *filter(eqx.is_inexact_array, jax.tree.leaves(experiences)))
 
 
+def behavior_of_kind(experiences: Any, size: int) -> Hashable:
+    """What tells a user's own kind, as it behaves today, from the one that was compiled."""
+    kind = experiences
+    while kind is not None and type(kind).__module__.startswith("telicjax."):
+        kind = getattr(kind, "base", None)
+    if kind is None:
+        return None
+    multipliers = jax.ShapeDtypeStruct((size,), precision_of(experiences))
+    return behavior_of(lambda kind, multipliers: kind.log_partition(multipliers), experiences, multipliers)
+
+
 def feature_units(
     low: Float[Array, " K"], high: Float[Array, " K"]
 ) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
@@ -155,7 +209,38 @@ def feature_units(
     return offset, jnp.ldexp(jnp.ones_like(size), jnp.round(jnp.log2(size)).astype(jnp.int32))
 
 
+def resolution_of(features: Float[Array, "N K"]) -> Float[Array, " K"]:
+    """The `resolution` of `Standard`."""
+    sizes = jnp.abs(jax.lax.stop_gradient(features))
+    return jnp.where(sizes > 0, sizes, jnp.inf).min(0)
+
+
+def from_heaviest(exponents: Pair, log_weights: Float[Array, " N"]) -> tuple[Pair, Float[Array, " N"]]:
+    """The exponent of the row that is heaviest once tilted, and each row's less that."""
+    high, low = exponents
+    heaviest = jnp.argmax(jax.lax.stop_gradient(log_weights) + high)
+    return Pair(high[heaviest], low[heaviest]), (high - high[heaviest]) + (low - low[heaviest])
+
+
+def exponents(
+    features: Float[Array, "*rows K"],
+    multipliers: Float[ArrayLike, " K"] | Refined,
+    log_weights: Float[Array, "*rows"] | None = None,
+) -> Float[Array, "*rows"]:
+    """`λ·f`. With `log_weights` it may be less a constant, so that the heaviest rows keep their digits."""
+    if not isinstance(multipliers, Refined):
+        return matmul(features, as_float(multipliers))
+
+    def precisely(_: Array) -> Array:
+        exact = precise_dot(features, Pair(multipliers.high, multipliers.low))
+        return exact.high if log_weights is None else from_heaviest(exact, log_weights)[1]
+
+    plain = matmul(features, multipliers.high)
+    fixed = jax.lax.stop_gradient(plain)
+    return jax.lax.stop_gradient(when(multipliers.needed, precisely, fixed)) + (plain - fixed)
+
+
 @eqx.filter_jit
-def _moments(experiences: AbstractExperiences, size: int) -> Array:
-    model, offset, scale, _ = experiences.standardized()
+def _moments(experiences: AbstractExperiences, size: int, _behavior: Hashable) -> Array:
+    model, offset, scale, *_ = experiences.standardized()
     return offset + scale * jax.grad(model.log_partition)(jnp.zeros(size, precision_of(experiences)))

@@ -219,7 +219,7 @@ def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
 @eqx.filter_jit
 def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tuple[Any, ...]:
     family = Family(experiences_of, policy, n_features, False)
-    model, _, scale, _ = family.experiences_at(family.origin).standardized()
+    model, _, scale, *_ = family.experiences_at(family.origin).standardized()
     _, mean, covariance = model.cumulants(jnp.zeros(n_features, family.origin.dtype))
     spread = scale * jnp.sqrt(jnp.maximum(jnp.diagonal(covariance), 0))
     signs = jnp.kron(jnp.eye(n_features, dtype=mean.dtype), jnp.array([[1], [-1]], mean.dtype))

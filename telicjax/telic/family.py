@@ -104,7 +104,7 @@ class Family(eqx.Module):
 
     def moments(self, x: Array) -> Float[Array, " K"]:
         """`E[f]` in the search's units. Forward mode keeps its gradient from reversing a reverse pass."""
-        model, offset, scale, _ = self.experiences_at(x).standardized()
+        model, offset, scale, *_ = self.experiences_at(x).standardized()
         mean = jax.jacfwd(model.log_partition)(jnp.zeros_like(self.offset))
         return ((offset - self.offset) / self.scale + scale / self.scale * mean).astype(x.dtype)
 
@@ -145,5 +145,5 @@ def _horizon(experiences: Any) -> int:
     """The steps in an experience, looking through wrappers. A kind that states none has one."""
     if hasattr(experiences, "rollouts"):
         return experiences.rollouts.mask.shape[-1]
-    inner = getattr(experiences, "base", getattr(experiences, "given", None))
+    inner = getattr(experiences, "base", None)
     return max(getattr(experiences, "horizon", 1 if inner is None else _horizon(inner)), 1)

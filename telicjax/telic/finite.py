@@ -8,10 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape
+from telicjax.core.compensated import Pair, precise_dot
 from telicjax.core.information import relative_entropy
-from telicjax.core.linear import matmul
-from telicjax.core.logspace import log_normalize, logsumexp, safe_log
-from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units
+from telicjax.core.linear import matmul, triangle
+from telicjax.core.logspace import log_normalize, logsumexp, safe_log, weighted
+from telicjax.telic.experiences import (
+    AbstractExperiences,
+    Cumulants,
+    Precise,
+    Refined,
+    Standard,
+    exponents,
+    feature_units,
+    from_heaviest,
+    resolution_of,
+)
 from telicjax.telic.listed import draw, estimated_cumulants, exact_cumulants
 
 # Log-probabilities from a long sum in float32 miss a total of 1 by more than probabilities do.
@@ -48,8 +59,14 @@ class FiniteExperiences(AbstractExperiences):
         """The probability of each experience."""
         return jnp.exp(log_normalize(self.log_probs))
 
-    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
-        return logsumexp(log_normalize(self.log_probs) + matmul(self.features, as_float(multipliers)))
+    @property
+    def refinable(self) -> bool:
+        return True
+
+    def log_partition(self, multipliers: Float[Array, " K"] | Refined) -> Float[Array, ""]:
+        return logsumexp(
+            log_normalize(self.log_probs) + exponents(self.features, multipliers, self.log_probs)
+        )
 
     def divergence(self, other: "FiniteExperiences") -> Float[Array, ""]:
         if not isinstance(other, FiniteExperiences) or other.log_probs.shape != self.log_probs.shape:
@@ -58,9 +75,9 @@ class FiniteExperiences(AbstractExperiences):
             )
         return relative_entropy(log_normalize(self.log_probs), log_normalize(other.log_probs))
 
-    def tilted(self, multipliers: Float[Array, " K"]) -> "FiniteExperiences":
+    def tilted(self, multipliers: Float[Array, " K"] | Refined) -> "FiniteExperiences":
         offset, _ = self._units()
-        logits = self.log_probs + matmul(self.features - offset[None], multipliers)
+        logits = self.log_probs + exponents(self.features - offset[None], multipliers, self.log_probs)
         return self._with(log_normalize(logits), self.features)
 
     def standardized(self) -> Standard:
@@ -70,11 +87,30 @@ class FiniteExperiences(AbstractExperiences):
         surprise = 2 * _SUM_TOLERANCE - jnp.min(jnp.where(log_probs > -jnp.inf, log_probs, 0))
         given = self._with(self.log_probs, self.features, jax.lax.stop_gradient(self._total()))
         model = _in_units if len(log_probs) < _LONG_LIST else _LongList
-        return Standard(model(given, offset, scale), offset, scale, surprise)
+        resolution = resolution_of(self.features - offset[None]) / scale
+        return Standard(model(given, offset, scale), offset, scale, surprise, resolution)
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
         value, mean, covariance = exact_cumulants(self.log_probs, self.features, multipliers)
         return Cumulants(value - self._total(), mean, covariance)
+
+    def precisely(self, multipliers: Pair) -> Precise:
+        before = log_normalize(self.log_probs)
+        peak, tilts = from_heaviest(precise_dot(self.features, multipliers), before)
+        after = log_normalize(before + tilts)
+        probs = jnp.exp(after)
+        rough = matmul(probs, self.features)
+        centred = self.features - rough[None]
+        rest = matmul(probs, centred)
+        root = triangle((centred - rest[None]) * jnp.sqrt(probs)[:, None])
+        magnitude = matmul(probs, jnp.abs(self.features))
+        return Precise(
+            peak.plus(logsumexp(before + tilts)),
+            weighted(probs, after - before).sum(),
+            rough + rest,
+            magnitude,
+            root,
+        )
 
     def valid(self) -> Valid:
         return require_finite("features", self.features) & require(
@@ -110,7 +146,14 @@ class _LongList(AbstractExperiences):
     def n_features(self) -> int:
         return len(self.scale)
 
-    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
+    @property
+    def refinable(self) -> bool:
+        return True
+
+    def precisely(self, multipliers: Pair) -> Precise:
+        return _in_units(self.given, self.offset, self.scale).precisely(multipliers)
+
+    def log_partition(self, multipliers: Float[Array, " K"] | Refined) -> Float[Array, ""]:
         return _in_units(self.given, self.offset, self.scale).log_partition(multipliers)
 
     def divergence(self, other: "_LongList") -> Float[Array, ""]:

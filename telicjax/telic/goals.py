@@ -4,12 +4,22 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.checks import Valid, as_float, require_finite, require_shape, require_within
-from telicjax.core.linear import matmul
-from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units
+from telicjax.core.compensated import Pair, precise_dot
+from telicjax.core.linear import matmul, triangle
+from telicjax.telic.experiences import (
+    AbstractExperiences,
+    Cumulants,
+    Precise,
+    Refined,
+    Standard,
+    feature_units,
+    resolution_of,
+)
 
 
 class Goal(eqx.Module):
@@ -71,14 +81,18 @@ class MappedExperiences(AbstractExperiences):
     def n_features(self) -> int:
         return self.matrix.shape[-2]
 
-    def log_partition(self, multipliers: Float[Array, " J"]) -> Float[Array, ""]:
-        return self.base.log_partition(matmul(as_float(multipliers), self.matrix))
+    @property
+    def refinable(self) -> bool:
+        return self.base.refinable
+
+    def log_partition(self, multipliers: Float[Array, " J"] | Refined) -> Float[Array, ""]:
+        return self.base.log_partition(self._on_base(multipliers))
 
     def divergence(self, other: Any) -> Float[Array, ""]:
         return self.base.divergence(other.base if isinstance(other, MappedExperiences) else other)
 
-    def tilted(self, multipliers: Float[Array, " J"]) -> "MappedExperiences":
-        return MappedExperiences(self.base.tilted(matmul(multipliers, self.matrix)), self.matrix)
+    def tilted(self, multipliers: Float[Array, " J"] | Refined) -> "MappedExperiences":
+        return MappedExperiences(self.base.tilted(self._on_base(multipliers)), self.matrix)
 
     def cumulants(self, multipliers: Float[Array, " J"]) -> Cumulants:
         value, mean, covariance = self.base.cumulants(matmul(multipliers, self.matrix))
@@ -86,20 +100,37 @@ class MappedExperiences(AbstractExperiences):
             value, matmul(self.matrix, mean), matmul(matmul(self.matrix, covariance), self.matrix.T)
         )
 
+    def precisely(self, multipliers: Pair) -> Precise:
+        value, divergence, mean, magnitude, root = self.base.precisely(
+            precise_dot(self.matrix.T, multipliers)
+        )
+        mean, magnitude = matmul(self.matrix, mean), matmul(jnp.abs(self.matrix), magnitude)
+        return Precise(value, divergence, mean, magnitude, triangle(matmul(root, self.matrix.T)))
+
     def standardized(self) -> Standard:
-        model, offset, scale, max_distance = self.base.standardized()
+        model, offset, scale, max_distance, resolution, _ = self.base.standardized()
         ones = jnp.ones_like(self.matrix[0])
         matrix = self.matrix * (scale * ones)[None]
         reach = jnp.abs(matrix).max(1)
         _, unit = feature_units(-reach / 2, reach / 2)
         mapped = MappedExperiences(model, matrix / unit[:, None])
-        return Standard(mapped, matmul(self.matrix, offset * ones), unit, max_distance)
+        resolution = resolution_of((mapped.matrix * (resolution * ones)[None]).T)
+        return Standard(mapped, matmul(self.matrix, offset * ones), unit, max_distance, resolution)
 
     def reliability(self, multipliers: Float[Array, " J"], status: Int[Array, ""]) -> Any:
         return self.base.reliability(matmul(multipliers, self.matrix), status)
 
     def valid(self) -> Valid:
         return self.base.valid() & require_finite("matrix", self.matrix)
+
+    def _on_base(self, multipliers: Float[Array, " J"] | Refined) -> Any:
+        if not isinstance(multipliers, Refined):
+            return matmul(as_float(multipliers), self.matrix)
+        plain, exact = (
+            matmul(multipliers.high, self.matrix),
+            precise_dot(self.matrix.T, Pair(*multipliers[:2])),
+        )
+        return Refined(exact.high + (plain - jax.lax.stop_gradient(plain)), exact.low, multipliers.needed)
 
 
 def as_experiences(experiences: Any, n_features: int) -> AbstractExperiences:
@@ -110,7 +141,7 @@ def as_experiences(experiences: Any, n_features: int) -> AbstractExperiences:
 
 
 class _Plain(AbstractExperiences):
-    given: Any
+    base: Any
     size: int = eqx.field(static=True)
 
     @property
@@ -118,10 +149,10 @@ class _Plain(AbstractExperiences):
         return self.size
 
     def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
-        return self.given.log_partition(multipliers)
+        return self.base.log_partition(multipliers)
 
     def divergence(self, other: Any) -> Float[Array, ""]:
-        return self.given.divergence(other.given if isinstance(other, _Plain) else other)
+        return self.base.divergence(other.base if isinstance(other, _Plain) else other)
 
 
 def moments_of(experiences: Any, n_features: int) -> Float[Array, "*batch K"]:

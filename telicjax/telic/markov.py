@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
@@ -17,11 +18,22 @@ from telicjax.core.checks import (
     require_finite,
     require_shape,
 )
-from telicjax.core.linear import matmul
+from telicjax.core.compensated import Pair
+from telicjax.core.linear import matmul, square_root
 from telicjax.core.logspace import normalize
 from telicjax.core.loop import when
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard, feature_units, precision_of
+from telicjax.telic.experiences import (
+    AbstractExperiences,
+    Cumulants,
+    Precise,
+    Refined,
+    Standard,
+    exponents,
+    feature_units,
+    precision_of,
+    resolution_of,
+)
 from telicjax.telic.moments import quick_cumulants
 from telicjax.telic.paths import Paths, Weights, log_path_sum, path_cumulants
 from telicjax.worlds.environment import Environment
@@ -46,6 +58,7 @@ class MarkovExperiences(AbstractExperiences):
     features: Float[Array, "S K"] | Float[Array, "S A #M K"]
     tilt: Float[Array, " K"] | None
     horizon: int = eqx.field(static=True)
+    _bonus: Float[Array, " S"] | Float[Array, "S A #M"] | None = eqx.field(repr=False)
     _same_outcomes: bool = eqx.field(static=True, repr=False)
 
     def __init__(
@@ -60,7 +73,7 @@ class MarkovExperiences(AbstractExperiences):
         if not isinstance(policy, TabularPolicy):
             raise TypeError(f"policy must be a TabularPolicy, not {type(policy).__name__}")
         require_shape("policy", policy.logits, env.legal.shape)
-        self.policy, self.env, self.tilt = policy, env, None
+        self.policy, self.env, self.tilt, self._bonus = policy, env, None, None
         self.features = _outcome_features(as_float(features), env, per_successor)
         self.horizon = require_count("horizon", horizon, least=0)
         self._same_outcomes = self.features.ndim == 2 and _actions_share_outcomes(env)
@@ -70,8 +83,12 @@ class MarkovExperiences(AbstractExperiences):
     def n_features(self) -> int:
         return self.features.shape[-1]
 
-    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
-        return log_path_sum(self._paths(as_float(multipliers)), self.horizon) - self._log_normalizer()
+    @property
+    def refinable(self) -> bool:
+        return True
+
+    def log_partition(self, multipliers: Float[Array, " K"] | Refined) -> Float[Array, ""]:
+        return log_path_sum(self._paths(multipliers), self.horizon) - self._log_normalizer()
 
     def divergence(self, other: "MarkovExperiences") -> Float[Array, ""]:
         shape = self.env.probs.shape
@@ -82,38 +99,56 @@ class MarkovExperiences(AbstractExperiences):
             raise ValueError("other must be MarkovExperiences with the same horizon and layout of successors")
         return _divergence(self, other)
 
-    def tilted(self, multipliers: Float[Array, " K"]) -> "MarkovExperiences":
-        tilt = multipliers if self.tilt is None else self.tilt + multipliers
-        return eqx.tree_at(lambda e: e.tilt, self, tilt, is_leaf=lambda node: node is None)
+    def tilted(self, multipliers: Float[Array, " K"] | Refined) -> "MarkovExperiences":
+        tilt = multipliers.high if isinstance(multipliers, Refined) else as_float(multipliers)
+        bonus = exponents(self._shifted(self._units()[0]), multipliers)
+        if self.tilt is not None and self._bonus is not None:
+            tilt, bonus = self.tilt + tilt, self._bonus + bonus
+        return eqx.tree_at(
+            lambda e: (e.tilt, e._bonus), self, (tilt, bonus), is_leaf=lambda node: node is None
+        )
 
     def standardized(self) -> Standard:
-        features = jax.lax.stop_gradient(self.features)
-        features = features.reshape(-1, self.n_features)
-        low, high = features.min(0), features.max(0)
-        # An offset per step is an offset per episode only if every episode has the same length.
-        ends = self.env.done.any()
-        offset, scale = feature_units(
-            *(jnp.where(ends, f(end, 0), end) for f, end in ((jnp.minimum, low), (jnp.maximum, high)))
-        )
-        shifted = (self.features.reshape(features.shape) - offset[None]) / scale[None]
-        standard = eqx.tree_at(lambda e: e.features, self, shifted.reshape(self.features.shape))
-        if self.tilt is not None:
-            standard = eqx.tree_at(lambda e: e.tilt, standard, self.tilt * scale)
+        offset, scale = self._units()
+        features = self._shifted(offset) / jnp.broadcast_to(scale, self.features.shape)
+        standard = eqx.tree_at(lambda e: e.features, self, features)
         paths = jax.lax.stop_gradient(standard._paths(None))
         # No path is less likely than the least weight at every step, out of a total of at most the greatest.
         edges, start = paths.edges.exact_log, paths.start.exact_log
         step = jnp.maximum(edges.max() + np.log(len(edges)), 0) - jnp.where(edges > -jnp.inf, edges, 0).min()
         surprise = self.horizon * step - jnp.where(start > -jnp.inf, start, 0).min()
-        return Standard(standard, offset * self.horizon, scale, surprise + 1)
+        resolution = resolution_of(features.reshape(-1, self.n_features))
+        return Standard(standard, offset * self.horizon, scale, surprise + 1, resolution)
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
         if self.n_features > _ONE_PASS_FEATURES:
             return super().cumulants(multipliers)
         paths = self._paths(multipliers)
-        on_edges, on_arrival = self._features_on(paths)
+        features = self.features.astype(paths.edges.log.dtype)
+        on_edges, on_arrival = self._on_edges(features, paths), features.T if features.ndim == 2 else None
         quick, right = quick_cumulants(paths, on_edges, on_arrival, self.horizon)
         value, mean, covariance = when(~right, lambda _: path_cumulants(paths, on_edges, self.horizon), quick)
         return Cumulants(value - self._log_normalizer(), mean, covariance)
+
+    def precisely(self, multipliers: Pair) -> Precise:
+        bonus, size = exponents(self.features, Refined(*multipliers)), self.n_features
+        paths = self._paths(None, bonus)
+        table = self.features.reshape(-1, size).astype(bonus.dtype)
+
+        def measure(tables: Array, index: Array) -> tuple[Array, tuple]:
+            # The mean of the bonus, as one more feature, is `λ·E[f]` with no cancellation.
+            features = jnp.column_stack([tables[index], bonus.reshape(-1)]).reshape(*bonus.shape, size + 1)
+            value, mean, covariance = path_cumulants(paths, self._on_edges(features, paths), self.horizon)
+            root = square_root(covariance[:size, :size])
+            unit = root / jnp.diagonal(root)[:, None]
+            apart = jax.scipy.linalg.solve_triangular(unit, table.T, trans=1).T
+            return tables.at[1].set(apart), (value, mean, root, unit)
+
+        # A covariance loses half the digits, but its root gives uncorrelated features, whose own loses none.
+        tables = jnp.stack([table, table, jnp.abs(table)])
+        _, (values, means, roots, units) = jax.lax.scan(measure, tables, jnp.arange(3))
+        value, root = values[0] - self._log_normalizer(), matmul(roots[1], units[0])
+        return Precise(Pair(value, 0 * value), means[0, size] - value, means[0, :size], means[2, :size], root)
 
     def valid(self) -> Valid:
         acts = require(
@@ -127,23 +162,32 @@ class MarkovExperiences(AbstractExperiences):
     def _by_outcome(self, values: Array) -> Array:
         return values[self.env.successors] if values.ndim == 1 else values
 
-    def _features_on(self, paths: Paths) -> tuple[Float[Array, "K J S"], Float[Array, "K S"] | None]:
-        """The features by edge, and by state arrived at if that is how they were given."""
-        features = self.features.astype(paths.edges.log.dtype)
+    def _units(self) -> tuple[Array, Array]:
+        features = jax.lax.stop_gradient(self.features).reshape(-1, self.n_features)
+        low, high = features.min(0), features.max(0)
+        # An offset per step is an offset per episode only if every episode has the same length.
+        ends = self.env.done.any()
+        return feature_units(
+            jnp.where(ends, jnp.minimum(low, 0), low), jnp.where(ends, jnp.maximum(high, 0), high)
+        )
+
+    def _shifted(self, offset: Array) -> Array:
+        return self.features - jnp.broadcast_to(offset, self.features.shape)
+
+    def _on_edges(self, features: Array, paths: Paths) -> Float[Array, "K J S"]:
         on_edges = jax.vmap(lambda feature: edges_first(self._by_outcome(feature), self.env), -1)(features)
-        return on_edges[:, : len(paths.successors)], features.T if features.ndim == 2 else None
+        return on_edges[:, : len(paths.successors)]
 
-    def _episodes(self, multipliers: Array | None) -> Paths:
+    def _episodes(self, multipliers: Array | Refined | None, bonus: Array | None = None) -> Paths:
         """The graph with an edge for each action and outcome."""
-        tilts = [tilt for tilt in (self.tilt, multipliers) if tilt is not None]
-        if not tilts:
-            return policy_paths(self.policy, self.env, jnp.zeros((), precision_of(self)))
-        bonus = matmul(self.features, sum(tilts[1:], tilts[0]))
-        return policy_paths(self.policy, self.env, self._by_outcome(bonus))
+        bonus = bonus if multipliers is None else exponents(self.features, multipliers)
+        terms = [self._by_outcome(term) for term in (self._bonus, bonus) if term is not None]
+        total = sum(terms[1:], terms[0]) if terms else jnp.zeros((), precision_of(self))
+        return policy_paths(self.policy, self.env, total)
 
-    def _paths(self, multipliers: Array | None) -> Paths:
+    def _paths(self, multipliers: Array | Refined | None, bonus: Array | None = None) -> Paths:
         """The same with one edge for each outcome, if the features cannot tell the actions apart."""
-        paths = self._episodes(multipliers)
+        paths = self._episodes(multipliers, bonus)
         if not self._same_outcomes:
             return paths
         states, actions, slots = self.env.probs.shape

@@ -72,7 +72,7 @@ class TemporalExperiences(AbstractExperiences):
         return self.outcomes.log_partition(multipliers)
 
     def standardized(self) -> Standard:
-        return self.outcomes.standardized()
+        return self.outcomes.standardized()._replace(counts=True)
 
     def tilted(self, multipliers: Float[Array, " K"]) -> "TemporalExperiences":
         tilt = as_float(multipliers) if self.tilt is None else self.tilt + multipliers

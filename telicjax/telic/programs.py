@@ -186,7 +186,7 @@ def _distance(family: Family, state: TelicState, x: Array, warm: Array) -> tuple
         # With the multipliers held, its gradient is the distance's, and nothing else is traced for it.
         experiences = family.experiences_at(x)
         inner = project(detach(experiences), state, initial=warm)
-        model, _, scale, _ = experiences.standardized()
+        model, _, scale, *_ = experiences.standardized()
         return -model.log_partition(inner.multipliers * scale).astype(x.dtype), inner
 
     gradient, inner = jax.grad(dual, has_aux=True)(x)

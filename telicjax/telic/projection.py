@@ -1,6 +1,6 @@
 """The information projection on a telic state, and the telic distance."""
 
-import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,14 +12,19 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from telicjax.core.checks import as_float, is_traced, require_shape, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.linear import solve_dense
-from telicjax.core.loop import Outcome, when
 from telicjax.core.status import AbstractResult, Status, bare
-from telicjax.telic.dual import DualSolution, maximize_dual
-from telicjax.telic.experiences import AbstractExperiences, TiltedExperiences, precision_of
+from telicjax.telic.dual import Bounds
+from telicjax.telic.experiences import (
+    AbstractExperiences,
+    Refined,
+    TiltedExperiences,
+    behavior_of_kind,
+    precision_of,
+)
+from telicjax.telic.stages import solve_plainly, solve_precisely, unsettled
 from telicjax.telic.state import TelicState
 
 MAX_FEATURES = 4096
-_CHEAP_STEPS = 12
 
 
 class Projection(AbstractResult):
@@ -52,7 +57,7 @@ def project(
     *,
     initial: Float[ArrayLike, " K"] | None = None,
     tolerance: ArrayLike | None = None,
-    max_steps: ArrayLike = 200,
+    max_steps: ArrayLike = 500,
     on_failure: OnFailure = "nan",
 ) -> Projection:
     """Minimize `KL(P || experiences)` over the distributions `P` in the state.
@@ -65,9 +70,8 @@ def project(
     >>> round(float(project(die, TelicState(4.5, 4.5)).distance), 4)
     0.1782
     """
-    return _project(
-        experiences, state, _options(experiences, state, initial, tolerance, max_steps), on_failure
-    )
+    options = _options(experiences, state, initial, tolerance, max_steps)
+    return _as_needed(experiences, state, options, on_failure, whole=True)
 
 
 def telic_distance(
@@ -76,13 +80,12 @@ def telic_distance(
     *,
     initial: Float[ArrayLike, " K"] | None = None,
     tolerance: ArrayLike | None = None,
-    max_steps: ArrayLike = 200,
+    max_steps: ArrayLike = 500,
     on_failure: OnFailure = "nan",
 ) -> Float[Array, ""]:
     """The `distance` of `project` alone: `+inf` if the state is infeasible, and NaN if it was not solved."""
-    return _distance(
-        experiences, state, _options(experiences, state, initial, tolerance, max_steps), on_failure
-    )
+    options = _options(experiences, state, initial, tolerance, max_steps)
+    return _as_needed(experiences, state, options, on_failure, whole=False)
 
 
 class _Options(NamedTuple):
@@ -90,6 +93,7 @@ class _Options(NamedTuple):
     tolerance: Array | None
     max_steps: Any
     valid: Any
+    behavior: Hashable
 
 
 class _Problem(NamedTuple):
@@ -98,6 +102,11 @@ class _Problem(NamedTuple):
     experiences: AbstractExperiences
     bounds: Float[Array, " K"]
     active: Bool[Array, " K"]
+    refinement: tuple[Float[Array, " K"], Bool[Array, ""]] | None
+
+    def log_partition(self, multipliers: Array) -> Array:
+        """`log Z` at the solution, up to a constant."""
+        return self.experiences.log_partition(_refined(self.experiences, multipliers, self.refinement))
 
 
 def _options(experiences: Any, state: TelicState, initial: Any, tolerance: Any, max_steps: Any) -> _Options:
@@ -111,15 +120,12 @@ def _options(experiences: Any, state: TelicState, initial: Any, tolerance: Any, 
         require_shape("initial", initial, (size,))
     valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
     initial, tolerance = (None if value is None else as_float(value) for value in (initial, tolerance))
-    return _Options(
-        initial,
-        tolerance,
-        *(value if is_traced(value) else np.asarray(value) for value in (max_steps, valid)),
-    )
+    max_steps, valid = (value if is_traced(value) else np.asarray(value) for value in (max_steps, valid))
+    return _Options(initial, tolerance, max_steps, valid, behavior_of_kind(experiences, size))
 
 
 def _moments(multipliers: Array, problem: _Problem) -> Array:
-    return jax.grad(problem.experiences.log_partition)(multipliers)
+    return jax.grad(problem.log_partition)(multipliers)
 
 
 def _optimality(multipliers: Array, problem: _Problem) -> Array:
@@ -128,7 +134,7 @@ def _optimality(multipliers: Array, problem: _Problem) -> Array:
 
 
 def _dual(multipliers: Array, problem: _Problem) -> Array:
-    return jnp.sum(multipliers * problem.bounds) - problem.experiences.log_partition(multipliers)
+    return jnp.sum(multipliers * problem.bounds) - problem.log_partition(multipliers)
 
 
 _DISTANCE = Rule(_optimality, solve_dense, _dual, stationary=True)
@@ -137,87 +143,65 @@ _SOLUTION = Rule(
 )
 
 
-def _in_stages(
-    maximize: functools.partial[Outcome[DualSolution]],
-    model: AbstractExperiences,
-    initial: Array | None,
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
-    valid: Any,
-) -> Outcome[DualSolution]:
-    """Solve a sketch, then with estimated covariances, then exactly, as far as offered and needed."""
-    start = jnp.zeros_like(maximize.keywords["lower"]) if initial is None else initial
-    if initial is None and (sketch := model.sketch()) is not None:
-        rough = maximize(sketch.cumulants, initial=start, tolerance=1e-2, max_steps=_CHEAP_STEPS, valid=valid)
-        start = jnp.where(rough.status == Status.CONVERGED, rough.state.multipliers, start)
-    maximize = functools.partial(maximize, tolerance=tolerance)
-    if (estimate := model.estimator()) is None:
-        return maximize(model.cumulants, initial=start, max_steps=max_steps, valid=valid)
-    limit = jnp.minimum(max_steps, _CHEAP_STEPS)
-    quick = maximize(estimate, initial=start, max_steps=limit, valid=valid, estimated=True)
-    unsolved = quick.status != Status.CONVERGED
-
-    def exactly(quick: Outcome[DualSolution]) -> Outcome[DualSolution]:
-        exact = maximize(model.cumulants, initial=start, max_steps=max_steps, valid=valid & unsolved)
-        return exact._replace(steps=exact.steps + quick.steps)
-
-    return when(unsolved, exactly, quick)
+def _refined(experiences: AbstractExperiences, high: Array, refinement: tuple | None) -> Any:
+    return Refined(high, *refinement) if refinement and experiences.refinable else high
 
 
-def _solve(
+def _as_needed(
     experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool
-) -> Projection:
+) -> Any:
+    """The precise stage doubles the time to compile, so an eager call first sees whether it is needed."""
+    if not is_traced((experiences, state, options)):
+        result, needed = _project(experiences, state, options, on_failure, whole, False)
+        if not is_traced(needed) and not needed:
+            return result
+    return _project(experiences, state, options, on_failure, whole, True)[0]
+
+
+@eqx.filter_jit
+def _project(
+    experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool, precise: bool
+) -> tuple[Any, Bool[Array, ""]]:
+    """The `whole` projection or its bare distance, and whether it needs the `precise` stage."""
     dtype = precision_of(experiences)
     zeros = jnp.zeros(state.lower.shape, dtype)
     if not isinstance(experiences, AbstractExperiences):
         experiences = TiltedExperiences(experiences, zeros)
-    model, offset, scale, max_distance = experiences.standardized()
-    bounds = [bound.astype(dtype) for bound in (state.lower, state.upper)]
-    lower, upper = ((bound - offset) / scale for bound in bounds)
+    model, offset, scale, max_distance, resolution, counts = experiences.standardized()
+    lower, upper = ((bound.astype(dtype) - offset) / scale for bound in (state.lower, state.upper))
     eps = jnp.finfo(dtype).eps
-    maximize = functools.partial(
-        maximize_dual,
-        lower=jax.lax.stop_gradient(lower),
-        upper=jax.lax.stop_gradient(upper),
-        bound_rounding=zeros + eps * jnp.abs(offset) / scale,
-        max_distance=max_distance,
-    )
+    rounding = zeros + eps * jnp.abs(offset) / scale
+    bounds = detach(Bounds(lower, upper, rounding, zeros + resolution, max_distance))
     initial = None if options.initial is None else options.initial.astype(dtype) * scale
     tolerance = max(16 * eps, 1e-11) if options.tolerance is None else options.tolerance.astype(dtype)
     valid = options.valid & experiences.valid() & state.valid()
-    outcome = _in_stages(maximize, detach(model), initial, tolerance, options.max_steps, valid)
-    multipliers, distance, moments = jax.lax.stop_gradient(outcome.state)
+    outcome = solve_plainly(detach(model), bounds, initial, tolerance, options.max_steps, valid, final=counts)
+    refined = unsettled(outcome, options.max_steps) & (not counts)
+    if precise := precise and not counts:
+        outcome = solve_precisely(detach(model), bounds, outcome, tolerance, options.max_steps)
+    (multipliers, low), distance, moments = jax.lax.stop_gradient(outcome.state)
     status, error, samples = detach(experiences).reliability(multipliers / scale, outcome.status)
 
     active = (multipliers != 0) | (lower == upper)
-    problem = _Problem(model, jnp.where(active, jnp.where(multipliers > 0, lower, upper), 0), active)
+    pressed = jnp.where(active, jnp.where(multipliers > 0, lower, upper), 0)
+    problem = _Problem(model, pressed, active, (low, refined) if precise else None)
     undefined = (outcome.status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
     distance = jnp.where(undefined, bare(distance, status), distance)
     distance = implicit(_DISTANCE, distance, multipliers, problem, status=status, on_failure=on_failure)
+    if not whole:
+        return bare(distance, status), refined
     solution = jax.tree.map(lambda value: jnp.where(undefined, jnp.nan, value), (multipliers, moments))
-    projected = None
-    if whole:
-        solution = implicit(_SOLUTION, solution, multipliers, problem, status=status, on_failure=on_failure)
-        projected = experiences.tilted(solution[0] / scale)
-    return Projection(
+    solution = implicit(_SOLUTION, solution, multipliers, problem, status=status, on_failure=on_failure)
+    tilt = _refined(experiences, solution[0] / scale, (low / scale, refined) if precise else None)
+    projection = Projection(
         status=status,
         residual=outcome.residual,
         steps=outcome.steps,
         distance=distance,
         multipliers=solution[0] / scale,
         moments=offset + scale * solution[1],
-        experiences=projected,
+        experiences=experiences.tilted(tilt),
         standard_error=jnp.asarray(error, dtype),
         effective_samples=jnp.asarray(samples, dtype),
     )
-
-
-@eqx.filter_jit
-def _project(experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure) -> Projection:
-    return _solve(experiences, state, options, on_failure, whole=True)
-
-
-@eqx.filter_jit
-def _distance(experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure) -> Array:
-    result = _solve(experiences, state, options, on_failure, whole=False)
-    return bare(result.distance, result.status)
+    return projection, refined

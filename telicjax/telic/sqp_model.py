@@ -10,7 +10,7 @@ from telicjax.core.linear import matmul
 from telicjax.core.logspace import safe_divide
 from telicjax.core.quasi_newton import MEMORY, RecentSteps
 from telicjax.core.status import Status
-from telicjax.telic.dual import model_step
+from telicjax.telic.dual_model import model_step
 from telicjax.telic.parameters import finite
 
 RADIUS = 2.0

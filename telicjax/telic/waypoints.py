@@ -104,7 +104,7 @@ class _Centred(AbstractExperiences):
         return len(self.offset)
 
     def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
-        model, offset, scale, _ = self.standardized()
+        model, offset, scale, *_ = self.standardized()
         return model.log_partition(multipliers * scale) + matmul(multipliers, offset)
 
     def divergence(self, other: "_Centred") -> Float[Array, ""]:

@@ -1,4 +1,3 @@
-import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -217,17 +216,18 @@ def test_relabelling_scaling_and_duplicating_change_nothing(dtype):
     np.testing.assert_allclose(changed.distance, plain.distance, rtol=close(dtype)["rel"], atol=1e-6)
 
 
-def test_a_users_own_kind_compiles_once():
+def test_a_users_own_kind_compiles_once(caplog):
     class Gaussian(eqx.Module):
         mean: jax.Array
 
-        @chex.assert_max_traces(n=12)
         def log_partition(self, multipliers):
             return multipliers @ self.mean + multipliers @ multipliers / 2
 
     for target in np.linspace(3, 4, 13):
-        result = tx.project(Gaussian(jnp.ones(1)), tx.TelicState(float(target)))
+        with jax.log_compiles():
+            result = tx.project(Gaussian(jnp.ones(1)), tx.TelicState(float(target)))
         assert result.distance == pytest.approx((target - 1) ** 2 / 2)
+    assert caplog.text.count("Compiling jit(_project)") == 1
     assert result.experiences.divergence(Gaussian(jnp.ones(1))) == pytest.approx(4.5)
 
 
