@@ -12,7 +12,7 @@ from telicjax.core.logspace import normalize, safe_log
 from telicjax.relevance.posterior_walk import Tables, decide
 from telicjax.relevance.process import Process
 
-HISTORIES = 128
+HISTORIES = 256
 """How many are drawn for each state."""
 
 

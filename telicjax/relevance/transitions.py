@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.core.checks import as_setting, is_traced, require_count, require_key, require_shape
 from telicjax.core.implicit import detach
+from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import choose, when
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult, Status
@@ -133,9 +134,17 @@ def _goal_transitions(
         found,
     )
     # Where no single move on the way is rare, only a rare run of common ones can hide a history.
-    unseen *= jnp.clip(after_rare_moves(process, probs, visits, per_group * GROUPS), 0.1, 1)
-    unseen = jnp.where(seldom, 1 / HISTORIES, unseen) + 16 * jnp.finfo(unseen.dtype).eps
-    estimates = [means, jnp.hypot(errors, reach * unseen[None]), visits.sum(1)[None]]
+    later = per_group * GROUPS * arrivals[:-1].sum(0)
+    rare = after_rare_moves(process, probs, visits, per_group * GROUPS)
+    rare += safe_divide(rare, later)
+    # A history of probability q can surprise the observer by log(1 / q), which all counts as old.
+    surprise = jnp.stack([jnp.ones_like(unseen), 1 - jnp.log(jnp.maximum(unseen, 1e-30))])
+    hidden = unseen[None] * jnp.clip(rare[None] * surprise, 0.1, jnp.where(later[None] < 10, surprise, 1))
+    behind = np.array([[1], [np.log(HISTORIES)]], unseen.dtype) / HISTORIES
+    unseen = jnp.where(seldom[None], behind, hidden) + 16 * jnp.finfo(unseen.dtype).eps
+    # With one goal or one action there is exactly no information, whatever rounding has made of it.
+    means, errors = (jnp.where(reach > 0, x, 0) for x in (means, jnp.hypot(errors, reach * unseen)))
+    estimates = [means, errors, visits.sum(1)[None]]
     estimates = jnp.where(status == Status.CONVERGED, jnp.concatenate(estimates), jnp.nan)
     estimates += _no_derivative(
         [x for x in jax.tree.leaves((policy, tasks)) if eqx.is_inexact_array(x)]
