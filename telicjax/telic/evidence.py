@@ -26,7 +26,8 @@ RISK = 1e-3
 RESOLUTION = 2e-3
 """The default tolerance, in nats for each feature whose bounds cannot be cleared."""
 
-_EPISODES = 2**15
+# A longer list of episodes is projected in three stages, which take far longer to compile.
+_EPISODES = 30_000
 _LEAST_BATCHES = 16
 # In standard deviations of one episode's feature: several times the radius of a test.
 _MARGIN = 0.2

@@ -39,8 +39,12 @@ def exact_distance(probs, features, lower, upper):
         logits = np.log(probs) + slack @ multipliers
         return logsumexp(logits), softmax(logits) @ slack
 
-    start, options = np.zeros(slack.shape[1]), {"ftol": 1e-15, "gtol": 1e-12}
-    return -minimize(log_partition, start, jac=True, bounds=[(0, None)] * len(start), options=options).fun
+    size, options = slack.shape[1], {"ftol": 1e-15, "gtol": 1e-12}
+    # Every start gives a lower bound, and SciPy can stop short among duplicate features.
+    return -min(
+        minimize(log_partition, start, jac=True, bounds=[(0, None)] * size, options=options).fun
+        for start in (np.zeros(size), *np.eye(size))
+    )
 
 
 def test_a_sampled_projection_solves_its_sample_and_its_error_covers_the_truth(dtype, cases):
