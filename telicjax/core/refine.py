@@ -77,8 +77,8 @@ def refine(
         slope, reach = jnp.abs(new.gradient), jnp.maximum(now.reach, jnp.abs(new.x))
         size, length = jnp.abs(new.x) + _RANGE / eps * reach, jnp.maximum(jnp.abs(new.x), 1)
 
-        # At a kink itself the curvature is vast and would excuse any gradient, so measure just beside it.
-        beside = new.x * (1 + _ROUNDINGS * eps)
+        # At a kink itself the curvature is vast and would excuse any gradient, so measure a little uphill.
+        beside = new.x + _ROUNDINGS * eps * jnp.abs(new.x) * jnp.sign(new.gradient)
         root, sway, hessian = _curvature(loss_at(beside, new.carry)[0], beside, size)
         excess = jnp.where(slope > 0, slope / sway / (_ROUNDINGS * eps), 0)
         level = jnp.all(excess <= 1)
