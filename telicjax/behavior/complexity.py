@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from telicjax.behavior.likelihood import task_size
 from telicjax.core.checks import as_float, is_traced, require_finite, require_shape
 from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
 from telicjax.relevance.one_step import one_step_frontier
 from telicjax.worlds.episodes import Episodes
@@ -81,7 +81,7 @@ def policy_complexity(
     return _measure(*steps, action_values, block.reshape(len(episodes), -1), groups, sizes, shape, method)
 
 
-@eqx.filter_jit
+@jit
 def _measure(
     states: Array,
     actions: Any,

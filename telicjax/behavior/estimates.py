@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import digamma
@@ -10,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.core.checks import as_float, require, require_count, require_within
 from telicjax.core.linear import matmul
+from telicjax.core.sharding import jit
 
 Estimator = Literal["jackknife", "miller_madow", "hutter", "plug_in"]
 
@@ -41,7 +41,7 @@ def estimate_information(
     return _estimate(counts, as_float(pseudocount), method)
 
 
-@eqx.filter_jit
+@jit
 def _estimate(counts: Array, pseudocount: Array, method: Estimator) -> Array:
     valid = jnp.all(counts >= 0, (-2, -1)) & jnp.any(counts > 0, (-2, -1)) & (pseudocount >= 0)
     if method == "hutter":
@@ -90,7 +90,7 @@ def bootstrap_interval(
     return _bootstrap(values, key, as_float(level), require_count("n_resamples", n_resamples))
 
 
-@eqx.filter_jit
+@jit
 def _bootstrap(values: Array, key: Array, level: Array, resamples: int) -> Interval:
     size = len(values)
     known = ~jnp.isnan(values.reshape(size, -1))

@@ -24,6 +24,7 @@ from telicjax.core.checks import is_traced, require_count, require_key
 from telicjax.core.descent import descend
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.minimize import at_minimum
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.worlds.episodes import Episodes
 
@@ -197,7 +198,7 @@ def _search(loss: _Loss, candidates: Float[Array, "candidates P"], valid: Array,
     return jax.tree.map(lambda leaf: leaf[jnp.argmin(values)], outcomes)
 
 
-@eqx.filter_jit
+@jit
 def _fit(
     model: AbstractLearner,
     trials: Trials,

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from telicjax.behavior.soft_values import dynamics_of, soft_log_probs, solve_values
 from telicjax.core.checks import as_float, require, require_finite, require_shape
 from telicjax.core.logspace import logsumexp, safe_log
+from telicjax.core.sharding import auto_sharded, jit
 from telicjax.core.status import Status, bare
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
@@ -84,7 +84,7 @@ def centred(rewards: Array, stack: Stack, axis: int) -> Array:
     )
 
 
-@eqx.filter_jit
+@jit
 def _goal_policy(setting: Setting, rewards: Array, single: bool) -> TabularPolicy:
     dynamics = dynamics_of(*setting[:3])
     rewards = jnp.broadcast_to(centred(rewards, setting.stack, -1), setting.stack.legal.shape[:2]).ravel()
@@ -94,6 +94,7 @@ def _goal_policy(setting: Setting, rewards: Array, single: bool) -> TabularPolic
 
 
 @jax.jit
+@auto_sharded
 def _policy_log_probs(policy: TabularPolicy, steps: Steps, legal: Array) -> Array:
     log_probs = TabularPolicy(jnp.broadcast_to(policy.logits, legal.shape)).log_probs_within(legal)
     each = logsumexp(log_probs.reshape(-1, legal.shape[-1])[steps.places] + safe_log(steps.chances), -1)

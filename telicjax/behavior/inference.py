@@ -20,6 +20,7 @@ from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.linear import matmul
 from telicjax.core.minimize import at_minimum
 from telicjax.core.refine import refine
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.core.tracing import traced
 from telicjax.policies.tabular import TabularPolicy
@@ -163,7 +164,7 @@ class _Loss(eqx.Module):
         return self.regularization * jnp.sum((x / self.scale) ** 2) - self.seen.per_step(self.log_probs(x))
 
 
-@eqx.filter_jit
+@jit
 def _infer(
     setting: Setting,
     seen: Tally,

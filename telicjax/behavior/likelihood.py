@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -12,6 +11,7 @@ from telicjax.behavior.learners import AbstractLearner
 from telicjax.behavior.traced_learner import as_traced
 from telicjax.core.checks import as_float, require, require_count, require_shape, require_within
 from telicjax.core.logspace import log_normalize
+from telicjax.core.sharding import jit
 from telicjax.worlds.episodes import Episodes
 
 
@@ -101,7 +101,7 @@ def as_share(rewards: Float[Array, "..."], ends: Float[Array, " 2"]) -> Float[Ar
     return (rewards - ends[0]) / (ends[1] - ends[0])
 
 
-@eqx.filter_jit
+@jit
 def _scaled(rewards: Array, actions: Array, subject: Array, ends: Array | None, subjects: int) -> tuple:
     taken = actions >= 0
 
@@ -149,7 +149,7 @@ def score(log_probs: Float[Array, " A"], trial: Trials) -> tuple[Array, Array, A
     return trial.actions, trial.rewards, jnp.sum(jnp.where(chosen, log_probs, 0))
 
 
-@eqx.filter_jit
+@jit
 def _choice_log_probs(model: Any, trials: Trials, subject: Array, sizes: tuple, valid: Array) -> Array:
     scores = jax.vmap(lambda trials, who: run_trials(of_subject(model, who), trials, sizes, score))
     return jnp.where(valid, scores(trials, subject), jnp.nan)

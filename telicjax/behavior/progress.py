@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from telicjax.core.checks import as_float, require, require_count, require_finite, require_shape
 from telicjax.core.logspace import safe_log
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.telic.finite import FiniteExperiences
 from telicjax.telic.projection import project
@@ -78,7 +78,7 @@ def subject_means(values: Float[ArrayLike, "E ..."], episodes: Episodes) -> Floa
     return _means(values, episodes.subject, episodes.n_subjects)
 
 
-@eqx.filter_jit
+@jit
 def _means(values: Array, subject: Array, subjects: int) -> Array:
     known = ~jnp.isnan(values)
     sums = (jax.ops.segment_sum(x, subject, subjects) for x in (jnp.where(known, values, 0), known * 1.0))
@@ -105,7 +105,7 @@ def _extremes(
     return jnp.where(jnp.eye(size, dtype=bool)[None, None], ends, found).reshape(subjects, -1, size)
 
 
-@eqx.filter_jit
+@jit
 def _progress(
     features: Array,
     mask: Array,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,7 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
+from telicjax.core.sharding import jit
 from telicjax.worlds.episodes import Episodes
 
 # An arm that was not chosen pays as on one of this many pulls: few enough to follow a reversal, and enough
@@ -144,7 +144,7 @@ def _play(
     return run_trials(model, trials, (n_states, payoffs.shape[1]), choose)
 
 
-@eqx.filter_jit
+@jit
 def _simulate(model: Any, odds: Array, states: Array, mask: Array, subject: Array, key: Array) -> Any:
     def episode(index: Array, states: Array, mask: Array, draws: Array) -> Any:
         chances = odds[index % len(odds), jnp.arange(len(states)) % odds.shape[1], states]
@@ -158,7 +158,7 @@ def _simulate(model: Any, odds: Array, states: Array, mask: Array, subject: Arra
     )
 
 
-@eqx.filter_jit
+@jit
 def _replay(
     model: Any,
     observed: Trials,

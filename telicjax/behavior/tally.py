@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from telicjax.core.logspace import logsumexp, safe_divide, safe_log, weighted
+from telicjax.core.sharding import jit
 from telicjax.worlds.observed import Steps
 
 
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
         return weighted(shares, log_probs).sum()
 
 
-@eqx.filter_jit
+@jit
 def tally(steps: Steps, shape: tuple[int, ...], *, by_move: bool) -> Tally:
     """Count steps whose places lie in `L` layouts of shape `[S, A, M]`."""
     layouts, states, actions, slots = shape

@@ -15,6 +15,7 @@ from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.logspace import normalize, safe_log
 from telicjax.core.loop import Outcome
 from telicjax.core.minimize import solve_hessian
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.request import Request
@@ -158,7 +159,7 @@ _RULE = Rule(
 )
 
 
-@eqx.filter_jit
+@jit
 def _fit(loss: _Loss, valid: Array, max_steps: Array, on_failure: OnFailure) -> TradeOffFit:
     frozen, start = detach(loss), jnp.array([0, jnp.pi / 2, 0.7], loss.tasks.rewards.dtype)
     observed = frozen.observed()

@@ -19,6 +19,7 @@ from telicjax.core.checks import is_traced, require, require_count, require_key,
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.logspace import safe_divide
 from telicjax.core.memory import require_memory
+from telicjax.core.sharding import auto_sharded, jit
 from telicjax.core.status import AbstractResult
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.measures import require_policy
@@ -160,6 +161,7 @@ def _require_problem(policy: TabularPolicy, tasks: TaskFamily, name: str, sizes:
 
 
 @jax.jit
+@auto_sharded
 def _acts(logits: Array, legal: Array) -> Array:
     # Whole arrays are checked on the device, where NumPy would take as long as the clustering.
     return jnp.all(logits < jnp.inf) & jnp.all(jnp.any((logits > -jnp.inf) & legal[None], axis=2))
@@ -175,7 +177,7 @@ def _source(
     return Source(as_joint(joint, valid), synergy), valid
 
 
-@eqx.filter_jit
+@jit
 def _hard_clusters(
     problem: tuple,
     sizes: Int[ArrayLike, "*K"],
@@ -205,7 +207,7 @@ def _hard_clusters(
     return EfficiencyCurve(*curve, (lost <= _ULPS * jnp.finfo(lost.dtype).eps) & (sizes < len(fixed.joint)))
 
 
-@eqx.filter_jit
+@jit
 def _soft_clusters(
     problem: tuple,
     beta: Array,

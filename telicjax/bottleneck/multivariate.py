@@ -21,6 +21,7 @@ from telicjax.core.information import as_table, require_table
 from telicjax.core.logspace import normalize
 from telicjax.core.loop import Outcome
 from telicjax.core.memory import require_memory
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
 
 _RUNGS = 4
@@ -92,7 +93,7 @@ def multivariate_bottleneck(
     return _solve(networks, beta, search, on_failure)
 
 
-@eqx.filter_jit
+@jit
 def _solve(networks: Networks, beta: Array, search: tuple, on_failure: OnFailure) -> MultivariateBottleneck:
     args = (eqx.tree_at(lambda n: n.joint, networks, as_joint(networks.joint, search[-1])), finite_beta(beta))
     found = _search(*detach(args), *search)

@@ -1,6 +1,5 @@
 """The information bottleneck of a two-way table, at one beta or along a curve."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -14,6 +13,7 @@ from telicjax.core.checks import require_count, require_key, require_shape
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.information import as_table, require_table
 from telicjax.core.memory import require_memory
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
 
 
@@ -139,7 +139,7 @@ def solve_soft(
     return jax.tree.map(lambda leaf: leaf.reshape(betas.shape + leaf.shape[1:]), result)
 
 
-@eqx.filter_jit
+@jit
 def _solve_table(
     joint: Array,
     betas: Array,

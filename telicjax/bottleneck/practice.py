@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -11,6 +10,7 @@ from telicjax.bottleneck.seeding import draw
 from telicjax.bottleneck.skills import Options
 from telicjax.core.checks import require_count, require_key, require_shape, require_within
 from telicjax.core.implicit import detach
+from telicjax.core.sharding import jit
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.measures import require_policy
 from telicjax.worlds.environment import Environment
@@ -71,7 +71,7 @@ def learn_to_arrive(
     )
 
 
-@eqx.filter_jit
+@jit
 def _learn_all(
     tasks: TaskFamily,
     options: Options,

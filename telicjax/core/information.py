@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import Valid, as_float, is_traced, require, require_distribution, require_shape
 from telicjax.core.logspace import normalize, safe_log, weighted, xlogy
+from telicjax.core.sharding import auto_sharded
 
 
 def bits(nats: Any) -> Any:
@@ -96,17 +97,20 @@ def conditional_information(joint: Float[Array, "*Z X Y"]) -> Float[Array, ""]:
 
 
 @jax.jit
+@auto_sharded
 def _entropy(p: Array, valid: ArrayLike) -> Array:
     p = normalize(p)
     return jnp.where(valid, non_negative(-xlogy(p, p).sum(-1)), jnp.nan)
 
 
 @jax.jit
+@auto_sharded
 def _kl(p: Array, q: Array, valid: ArrayLike) -> Array:
     p, q = jnp.broadcast_arrays(p, q)
     return jnp.where(valid, relative_entropy(safe_log(normalize(p)), safe_log(normalize(q))), jnp.nan)
 
 
 @jax.jit
+@auto_sharded
 def _mutual_information(joint: Array, valid: ArrayLike) -> Array:
     return jnp.where(valid, conditional_information(normalize_table(joint)), jnp.nan)

@@ -17,6 +17,7 @@ from telicjax.core.krylov import solve_symmetric
 from telicjax.core.linear import solve_dense
 from telicjax.core.loop import Outcome
 from telicjax.core.refine import refine
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
 from telicjax.core.tracing import Traced, traced
 
@@ -69,7 +70,7 @@ def minimize(
     return dataclasses.replace(found, params=eqx.combine(found.params, rest))
 
 
-@eqx.filter_jit
+@jit
 def _minimize(
     objective: Traced, start: PyTree, tolerance: Any, max_steps: Array, on_failure: OnFailure
 ) -> Minimum:

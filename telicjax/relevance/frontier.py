@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from telicjax.core.checks import as_setting, is_traced, require_shape
 from telicjax.core.implicit import OnFailure
 from telicjax.core.loop import Outcome, choose
+from telicjax.core.sharding import jit
 from telicjax.core.status import Status
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.objective import Point
@@ -63,7 +63,7 @@ def frontier(
     )
 
 
-@eqx.filter_jit
+@jit
 def _curve(
     request: Request, betas: Array, habit: Array, limit: Outcome[Point] | None, passes: Array
 ) -> RelevantInformation:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Literal, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,7 @@ from telicjax.core.checks import as_setting, require, require_shape
 from telicjax.core.implicit import OnFailure, Rule, implicit
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome, choose, converge
+from telicjax.core.sharding import jit
 from telicjax.core.status import Status, verdict
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.objective import Point, measure
@@ -88,7 +88,7 @@ class _End(NamedTuple):
     found: Outcome[Point]
 
 
-@eqx.filter_jit
+@jit
 def _answer(
     request: Request, name: Bounded, bound: Array, habit: Array, limit: Outcome[Point]
 ) -> RelevantInformation:

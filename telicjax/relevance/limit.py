@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 from telicjax.core.checks import is_traced
 from telicjax.core.logspace import normalize
 from telicjax.core.loop import Outcome, choose
+from telicjax.core.sharding import jit
 from telicjax.core.status import worst
 from telicjax.relevance.blahut import best_marginal
 from telicjax.relevance.descent import descend
@@ -33,14 +33,14 @@ def _objective(request: Request) -> Objective:
     return dataclasses.replace(request.objective(jnp.full_like(request.alpha, jnp.inf)), links=None)
 
 
-@eqx.filter_jit
+@jit
 def _jointly(request: Request, needed: Array) -> Outcome:
     objective = _objective(request.detached())
     uniform = jnp.zeros(objective.process.allowed.shape, request.alpha.dtype)
     return descend(objective, uniform, request.tolerance, request.max_steps, request.valid & needed)
 
 
-@eqx.filter_jit
+@jit
 def _state_by_state(request: Request, needed: Array) -> Outcome:
     """At alpha 0 each state is a problem of its own, in which goals with the same optimal actions are one."""
     process = _objective(request.detached()).process

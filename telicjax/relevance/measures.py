@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Float
 from telicjax.core.checks import as_setting, require_shape
 from telicjax.core.information import conditional_information, non_negative
 from telicjax.core.logspace import safe_divide, weighted
+from telicjax.core.sharding import jit
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.evaluation import Chain, Links, endless_value
 from telicjax.relevance.objective import information_terms
@@ -49,7 +50,7 @@ def lagrangian(
     return _lagrangian(policy, tasks, price, share, as_setting(valid, bool))
 
 
-@eqx.filter_jit
+@jit
 def policy_values(policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "G S"]:
     """`V(g, s)` of the policy renormalized over the allowed actions.
 
@@ -60,7 +61,7 @@ def policy_values(policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "G S
     return jnp.where(tasks.valid() & policy.valid(), values, jnp.nan)
 
 
-@eqx.filter_jit
+@jit
 def policy_information(policy: TabularPolicy, tasks: TaskFamily) -> PolicyInformation:
     """The information of the policy renormalized over the allowed actions: in all, by state and by goal."""
     process, log_probs, _ = restrict_policy(policy, tasks)
@@ -102,7 +103,7 @@ def _values(process: Process, log_probs: Array, stuck: Array) -> Array:
     return jnp.where(jnp.abs(values) > endless, jnp.where(values > 0, jnp.inf, -jnp.inf), values)
 
 
-@eqx.filter_jit
+@jit
 def _lagrangian(policy: TabularPolicy, tasks: TaskFamily, beta: Array, alpha: Array, valid: Array) -> Array:
     process, log_probs, stuck = restrict_policy(policy, tasks)
     state, goal = information_terms(process.weights, log_probs)

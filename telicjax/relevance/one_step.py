@@ -1,6 +1,5 @@
 """The reward–complexity frontier of a one-step choice, where utilities do not depend on the policy."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from telicjax.core.implicit import OnFailure, Rule, implicit
 from telicjax.core.information import conditional_information
 from telicjax.core.linear import solve_dense
 from telicjax.core.logspace import log_normalize, normalize
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.blahut import best_marginal, growth
@@ -62,7 +62,7 @@ def one_step_frontier(
 _Args = tuple[Array, Array, Array]
 
 
-@eqx.filter_jit
+@jit
 def _frontier(
     state_probs: Array, action_values: Array, betas: Array, valid: Array, on_failure: OnFailure
 ) -> OneStepFrontier:

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from telicjax.core.checks import is_traced
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.logspace import normalize, safe_divide
 from telicjax.core.loop import Outcome, choose, converge, when
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.relevance.distant import break_ties, discounted_ties
 from telicjax.relevance.evaluation import Chain, Links, endless_value, evaluate
@@ -103,7 +103,7 @@ def _bellman_error(new: Array, old: Array) -> Array:
     return jnp.max(jnp.abs(new - old) / (jnp.abs(new) + jnp.finfo(new.dtype).tiny))
 
 
-@eqx.filter_jit
+@jit
 def _value_iteration(tasks: TaskFamily, valid: Array) -> tuple[Outcome[Optimum], Array]:
     """Its outcome, and whether that leaves work for policy iteration."""
     process, offset = _centred(tasks)
@@ -133,7 +133,7 @@ def _value_iteration(tasks: TaskFamily, valid: Array) -> tuple[Outcome[Optimum],
     return found._replace(state=Optimum(found.state, offset, lacking)), unfinished
 
 
-@eqx.filter_jit
+@jit
 def _policy_iteration(tasks: TaskFamily, first: Outcome[Optimum], needed: Array) -> Outcome[Optimum]:
     """Finish what value iteration left. The uniform policy surely ends, and so do its improvements."""
     process, offset = _centred(tasks)
@@ -173,7 +173,7 @@ def _policy_iteration(tasks: TaskFamily, first: Outcome[Optimum], needed: Array)
     return choose(needed & (~solved | (last.status == Status.CONVERGED)), last, first)
 
 
-@eqx.filter_jit
+@jit
 def _look_further(tasks: TaskFamily, outcome: Outcome[Optimum]) -> Outcome[Optimum]:
     (process, _), (values, offset, lacking) = _centred(tasks), outcome.state
     needed = discounted_ties(process, process.allowed & (lacking == 0)).any()
@@ -203,7 +203,7 @@ def _read(values: Array, args: _Args) -> tuple[Array, Array]:
     return values + args[1], jnp.sum(args[0].weights * (values + args[1]))
 
 
-@eqx.filter_jit
+@jit
 def _report(tasks: TaskFamily, outcome: Outcome[Optimum], on_failure: OnFailure) -> OptimalValues:
     process, ((values, offset, lacking), status, residual, steps) = Process.of(tasks), outcome
     args = (process, offset, process.allowed & (lacking == 0))

@@ -1,6 +1,5 @@
 """The policy that takes the least information for its utility."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +8,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from telicjax.core.checks import as_setting, is_traced, require_count, require_shape
 from telicjax.core.implicit import OnFailure
 from telicjax.core.loop import Outcome, choose
+from telicjax.core.sharding import jit
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.measures import goal_last_logits
@@ -73,7 +73,7 @@ def relevant_information(
     return report(request, price, outcome)
 
 
-@eqx.filter_jit
+@jit
 def _search(request: Request, beta: Array, start: Array | None, habits: Array) -> Outcome[Point]:
     request, beta, start = request.detached(), *jax.lax.stop_gradient((beta, start))
     objective = request.objective(beta)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -12,6 +11,7 @@ from telicjax.core.information import non_negative
 from telicjax.core.krylov import solve_matrix_free, solve_symmetric
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.curvature import preconditioner, usual_stiffness
@@ -53,7 +53,7 @@ class RelevantInformation(AbstractResult):
         return self.alpha * self.state_information + (1 - self.alpha) * self.goal_information
 
 
-@eqx.filter_jit
+@jit
 def report(request: Request, beta: Array, outcome: Outcome[Point]) -> RelevantInformation:
     """The result for a policy found at this beta."""
     objective, optimal = request.objective(beta), jax.lax.stop_gradient(request.optimal.state.total)

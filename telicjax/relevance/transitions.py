@@ -13,6 +13,7 @@ from telicjax.core.implicit import detach
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import choose, when
 from telicjax.core.memory import require_memory
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.histories import HISTORIES, look_back
@@ -101,7 +102,7 @@ def subgoals(
     return jnp.lexsort((-score, (score < around) | (score == 0)))[:count]
 
 
-@eqx.filter_jit
+@jit
 def _goal_transitions(
     policy: TabularPolicy, tasks: TaskFamily, key: Array, episodes: Array
 ) -> GoalTransitions:

@@ -21,6 +21,7 @@ from telicjax.core.logspace import log_normalize, normalize, safe_divide, safe_l
 from telicjax.core.loop import choose
 from telicjax.core.optimizers import Optimizer
 from telicjax.core.random import threefry_key
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.policies.snapshots import parametrized, snapshot
 from telicjax.telic.automaton import Automaton
@@ -168,7 +169,7 @@ def _train(
     return trained if type(trained) is type(given) else trained.policy, *outcome  # pyright: ignore[reportReturnType]
 
 
-@eqx.filter_jit
+@jit
 def _descend(
     policy: PyTree,
     first: PyTree,

@@ -1,12 +1,12 @@
 """Whether a goal-conditioned policy arrives in time, pooled over a family's goals and starts."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from telicjax.core.checks import require_count, require_shape
 from telicjax.core.logspace import logsumexp, safe_log
+from telicjax.core.sharding import jit
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.finite import FiniteExperiences
 from telicjax.telic.markov import edges_first, policy_paths
@@ -24,7 +24,7 @@ def arrival_experiences(policy: TabularPolicy, tasks: TaskFamily, horizon: int) 
     return _arrival(policy, tasks, require_count("horizon", horizon, 0))
 
 
-@eqx.filter_jit
+@jit
 def _arrival(policy: TabularPolicy, tasks: TaskFamily, horizon: int) -> FiniteExperiences:
     env = tasks.environment
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from telicjax.core.boundary import log_of_probs
 from telicjax.core.checks import Valid, as_float, require_distribution, require_shape
 from telicjax.core.linear import matmul
-from telicjax.core.logspace import log_normalize, logsumexp, normalize, safe_log
+from telicjax.core.logspace import log_normalize, logsumexp, normalize
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.telic.experiences import AbstractExperiences, Cumulants, Standard
 from telicjax.telic.finite import FiniteExperiences
@@ -34,7 +35,7 @@ class BanditExperiences(AbstractExperiences):
         choice_probs = as_float(choice_probs)
         require_shape("choice_probs", choice_probs, bandit.win_probs.shape)
         valid = require_distribution("choice_probs", choice_probs) & bandit.valid()
-        log_probs = safe_log(normalize(choice_probs)[:, None] * bandit.outcome_probs).reshape(-1)
+        log_probs = log_of_probs(normalize(choice_probs)[:, None] * bandit.outcome_probs).reshape(-1)
         wins = np.tile(np.array([0, 1], log_probs.dtype), len(choice_probs))
         self.pull, self.horizon = (
             FiniteExperiences(jnp.where(valid, log_probs, jnp.nan), wins),

@@ -13,6 +13,7 @@ from telicjax.core.checks import Valid, as_float
 from telicjax.core.compensated import Pair, precise_dot
 from telicjax.core.linear import matmul, square_root
 from telicjax.core.loop import when
+from telicjax.core.sharding import jit
 from telicjax.core.tracing import behavior_of
 
 
@@ -240,7 +241,7 @@ def exponents(
     return jax.lax.stop_gradient(when(multipliers.needed, precisely, fixed)) + (plain - fixed)
 
 
-@eqx.filter_jit
+@jit
 def _moments(experiences: AbstractExperiences, size: int, _behavior: Hashable) -> Array:
     model, offset, scale, *_ = experiences.standardized()
     return offset + scale * jax.grad(model.log_partition)(jnp.zeros(size, precision_of(experiences)))

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from telicjax.core.linear import matmul
+from telicjax.core.sharding import jit
 from telicjax.core.status import Status
 from telicjax.telic.family import Family
 from telicjax.telic.parameters import finite, flatten
@@ -216,7 +216,7 @@ def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
     return bounds + np.minimum(margin, (bounds[1] - bounds[0]) / 4) * [[1], [-1]]
 
 
-@eqx.filter_jit
+@jit
 def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tuple[Any, ...]:
     family = Family(experiences_of, policy, n_features, False)
     model, _, scale, *_ = family.experiences_at(family.origin).standardized()
@@ -233,7 +233,7 @@ def _point(family: Family, x: Array) -> tuple[Array, Array, Array]:
     return x, family.to_user(moments), family.scale * matmul(jnp.abs(jacobian), sizes)
 
 
-@eqx.filter_jit
+@jit
 def _steps(
     experiences_of: Callable, policy: PyTree, delta: Any, max_steps: Any, per_step: bool, *lanes: Any
 ) -> tuple[Array, ...]:

@@ -16,6 +16,7 @@ from telicjax.core.linear import matmul, solve_dense
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import choose, converge
 from telicjax.core.optimizers import Optimizer
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.core.tracing import traced
 from telicjax.telic.parameters import as_parameters, finite, flatten
@@ -139,7 +140,7 @@ def _ignores_scale(optimizer: Optimizer, parameters: PyTree) -> Array:
     return jnp.abs(short - long) < long / 10
 
 
-@eqx.filter_jit
+@jit
 def train(
     objective: Callable,
     goal: PyTree,

@@ -14,6 +14,7 @@ from telicjax.core.implicit import detach
 from telicjax.core.loop import choose
 from telicjax.core.optimizers import Optimizer
 from telicjax.core.random import threefry_key
+from telicjax.core.sharding import jit
 from telicjax.core.status import RUNNING, AbstractResult, Status
 from telicjax.core.tracing import Traced, traced
 from telicjax.telic.evidence import Evidence, examine, margin_penalty
@@ -87,7 +88,7 @@ def on_this_batch(memory: PyTree, loss: Callable[[PyTree], Array]) -> PyTree:
     return jax.tree.map(rebased, memory, is_leaf=is_lbfgs)
 
 
-@eqx.filter_jit
+@jit
 def _learn(
     experiences_of: Traced,
     policy: PyTree,

@@ -22,7 +22,9 @@ def _careful(
 ) -> Cumulants:
     peak, weights = _tilt(log_weights, features, multipliers)
     total = weights.sum()
-    mean = matmul(weights, features) / total
+    rough = matmul(weights, features) / total
+    # A long product of equal terms rounds the same way at each one, which a centred product mends.
+    mean = rough + matmul(weights, features - rough[None]) / total
     return Cumulants(peak + jnp.log(total), mean, _scatter(weights, features, mean) / total)
 
 

@@ -22,6 +22,7 @@ from telicjax.core.compensated import Pair
 from telicjax.core.linear import matmul, square_root
 from telicjax.core.logspace import normalize
 from telicjax.core.loop import when
+from telicjax.core.sharding import jit
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.experiences import (
     AbstractExperiences,
@@ -237,7 +238,7 @@ def _outcome_features(features: Array, env: Environment, per_successor: bool) ->
     return jnp.take_along_axis(features, env.successors[..., None], axis=2)
 
 
-@eqx.filter_jit
+@jit
 def _divergence(ours: MarkovExperiences, theirs: MarkovExperiences) -> Array:
     """The expected log-ratio of weights along a path, which is a directional derivative of the path sum."""
     p, q = ours._episodes(None), theirs._episodes(None)

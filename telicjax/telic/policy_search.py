@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from telicjax.core.checks import as_float, as_setting, require_shape, require_within
 from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.loop import Outcome
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
 from telicjax.telic.family import CurrentExperiences, Family
 from telicjax.telic.goals import Goal
@@ -165,7 +166,7 @@ def _valid(limits: Limits, family: Family, goal: Goal | TelicState) -> Limits:
     return limits._replace(valid=limits.valid & family.valid() & goal.valid())
 
 
-@eqx.filter_jit
+@jit
 def _nearest(
     experiences_of: Callable,
     policy: PyTree,
@@ -190,7 +191,7 @@ def _nearest(
     return NearestPolicy(*outcome[1:], nearest, found.value, moments, multipliers, shortfall)
 
 
-@eqx.filter_jit
+@jit
 def _best(
     experiences_of: Callable,
     policy: PyTree,
@@ -224,7 +225,7 @@ def _in_users_units(outcome: Outcome[Search], family: Family, goal: Goal) -> Out
     return outcome._replace(state=search, residual=unit * outcome.residual)
 
 
-@eqx.filter_jit
+@jit
 def _over_budgets(
     experiences_of: Callable, policy: PyTree, goal: Any, deltas: Array, options: dict
 ) -> BestPolicy:
@@ -233,7 +234,7 @@ def _over_budgets(
     )
 
 
-@eqx.filter_jit
+@jit
 def _over_states(
     experiences_of: Callable, policy: PyTree, states: TelicState, options: dict
 ) -> NearestPolicy:

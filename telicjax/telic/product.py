@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from telicjax.core.checks import Valid, as_float, is_traced, require, require_count, require_shape
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import logsumexp, normalize
+from telicjax.core.sharding import jit
 from telicjax.policies.acting import tabulate
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.absorption import Links, links_of
@@ -111,7 +112,7 @@ def _as_table(policy: Any, env: Environment, automaton: Automaton) -> TabularPol
     return policy
 
 
-@eqx.filter_jit
+@jit
 def _divergence(ours: TemporalExperiences, theirs: TemporalExperiences) -> Array:
     if all(e.tilt is None and e.policy.logits.ndim == 2 for e in (ours, theirs)):
         blank = jnp.zeros_like(ours.env.initial)[:, None]
@@ -137,7 +138,7 @@ def _as_markov(experiences: TemporalExperiences) -> MarkovExperiences:
     return markov if tilt is None else markov.tilted(tilt)
 
 
-@eqx.filter_jit
+@jit
 def _outcomes(experiences: TemporalExperiences) -> FiniteExperiences:
     automaton, env = experiences.automaton, experiences.env
     log_policy = experiences.policy.log_probs_within(env.legal)
@@ -147,7 +148,7 @@ def _outcomes(experiences: TemporalExperiences) -> FiniteExperiences:
     return outcomes if experiences.tilt is None else outcomes.tilted(experiences.tilt)
 
 
-@eqx.filter_jit
+@jit
 def _log_probability(experiences: TemporalExperiences) -> Array:
     log_probs = experiences.outcomes.log_probs[:, None]
     return logsumexp(jnp.where(experiences.automaton.outcomes, log_probs, -jnp.inf), 0)

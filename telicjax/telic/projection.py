@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from telicjax.core.checks import as_float, is_traced, require_shape, require_within
 from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.linear import solve_dense
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.telic.dual import Bounds
 from telicjax.telic.experiences import (
@@ -158,7 +159,7 @@ def _as_needed(
     return _project(experiences, state, options, on_failure, whole, True)[0]
 
 
-@eqx.filter_jit
+@jit
 def _project(
     experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool, precise: bool
 ) -> tuple[Any, Bool[Array, ""]]:

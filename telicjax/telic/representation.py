@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.checks import as_float, is_traced, require, require_count, require_shape
+from telicjax.core.sharding import jit
 from telicjax.telic.goals import moments_of
 from telicjax.telic.state import TelicState
 
@@ -159,7 +160,7 @@ def _count(xp: Any, epsilon: Any, low: Any, high: Any) -> Any:
     return xp.maximum(xp.ceil((high - low) / epsilon * (1 - 1e-6)), 1)
 
 
-@eqx.filter_jit
+@jit
 def _bins(epsilon: Array, low: Array, high: Array, valid: Array, size: int) -> tuple[Array, Array, Array]:
     count = jnp.where(valid, _count(jnp, epsilon, low, high), size)
     slots = jnp.arange(size)
@@ -169,7 +170,7 @@ def _bins(epsilon: Array, low: Array, high: Array, valid: Array, size: int) -> t
     return jnp.where(valid, lower, jnp.nan), jnp.where(valid, upper, jnp.nan), slots < count
 
 
-@eqx.filter_jit
+@jit
 def _index(representation: Representation, moments: Array, tolerance: Array) -> Array:
     def one(point: Array) -> Array:
         # A value that is on an edge but for rounding, as 0.7 is with bins of 0.1, counts as on it.

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 from telicjax.core.checks import require_count, require_key
 from telicjax.core.implicit import detach
 from telicjax.core.random import threefry_key, uniforms
+from telicjax.core.sharding import jit
 from telicjax.core.tracing import traced
 from telicjax.policies.acting import ActionSpace, acting_in, require_actions
 from telicjax.policies.distributions import AbstractCategorical, entry, pick, thresholds
@@ -126,7 +127,7 @@ def _first_decision(policy: Any, env: World | None, observation: PyTree) -> tupl
     return eqx.filter_eval_shape(_decide, policy, env if isinstance(env, Environment) else None, observation)
 
 
-@eqx.filter_jit
+@jit
 def _decide(policy: Any, env: Environment | None, observation: PyTree) -> tuple[Any, PyTree, Array]:
     return decide(acting_in(policy, env, 0), observation)
 
@@ -141,7 +142,7 @@ def require_sampling(env: World, horizon: int, n_samples: int, least: int = 1) -
     return horizon, n_samples
 
 
-@eqx.filter_jit
+@jit
 def _rollout(policy: Any, env: World, horizon: int, n_samples: int, key: PRNGKeyArray) -> Rollouts:
     rollouts = simulate(policy, env, horizon, n_samples, key)
     log_probs = rollouts.log_probs + policy_score(policy, env, rollouts)

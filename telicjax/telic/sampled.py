@@ -23,6 +23,7 @@ from telicjax.core.implicit import detach
 from telicjax.core.linear import matmul
 from telicjax.core.logspace import log_normalize, logsumexp, safe_divide, weighted
 from telicjax.core.random import threefry_key
+from telicjax.core.sharding import jit
 from telicjax.core.status import Status
 from telicjax.core.tracing import traced
 from telicjax.policies.acting import AbstractConditionedPolicy, require_actions
@@ -211,7 +212,7 @@ def _effective(weights: Array) -> Array:
     return 1 / jnp.sum(safe_divide(weights, weights.sum()) ** 2)
 
 
-@eqx.filter_jit
+@jit
 def _draw(
     policy: Any, proposal: Any, env: World, features: Callable, horizon: int, size: int, key: PRNGKeyArray
 ) -> tuple[Rollouts, Array, Array]:
@@ -239,7 +240,7 @@ def _draw(
     return rollouts, values if floating else values.astype(log_weights.dtype), log_weights
 
 
-@eqx.filter_jit
+@jit
 def _reweighted(experiences: SampledExperiences, policy: Any) -> SampledExperiences:
     old, env, rollouts = experiences.policy, experiences.env, experiences.rollouts
     _require_same_actions("policy", policy, old, env, _observation(rollouts))
@@ -249,7 +250,7 @@ def _reweighted(experiences: SampledExperiences, policy: Any) -> SampledExperien
     return eqx.tree_at(lambda e: (e.policy, e.log_weights), experiences, (policy, log_weights))
 
 
-@eqx.filter_jit
+@jit
 def _divergence(ours: SampledExperiences, theirs: SampledExperiences) -> Array:
     def step(action: Array, mine: Any, other: Any) -> Array:
         # Averaging over the action exactly is less noisy, but a tilt changes how actions are distributed.

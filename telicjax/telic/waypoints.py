@@ -17,6 +17,7 @@ from telicjax.core.linear import einsum, matmul
 from telicjax.core.logspace import logsumexp, safe_divide, safe_log
 from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.optimizers import Optimizer
+from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, verdict, worst
 from telicjax.telic.experiences import AbstractExperiences, Standard
 from telicjax.telic.family import CurrentExperiences, Family
@@ -172,7 +173,7 @@ def _guides(family: Family, way: Array, places: Array) -> tuple[Array, Float[Arr
     return jax.lax.map(guide, jnp.stack([places[:-2], places[1:-1], places[2:]], 1))
 
 
-@eqx.filter_jit
+@jit
 def _place(
     experiences_of: Callable,
     policy: PyTree,

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import Valid, as_float, require, require_count, require_shape
 from telicjax.core.logspace import safe_log
+from telicjax.core.sharding import auto_sharded
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 
@@ -69,6 +70,7 @@ class GaussianWalk(eqx.Module):
 
 
 @jax.jit
+@auto_sharded
 def gaussian_log_mass(
     low: Float[ArrayLike, "..."],
     high: Float[ArrayLike, "..."],

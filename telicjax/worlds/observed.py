@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from telicjax.core.checks import is_traced
+from telicjax.core.sharding import auto_sharded
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.layouts import Layouts, Stack, stack_layouts
 
@@ -78,6 +79,7 @@ def observe(episodes: Episodes, stack: Stack) -> Steps:
 
 
 @jax.jit
+@auto_sharded
 def _match(states: Array, actions: Array | None, following: Array, condition: Array, stack: Stack) -> tuple:
     layouts, size, arms = stack.legal.shape
     # Episodes that a jitted function closes over are constants, which the compiler folds very slowly.

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from telicjax.core.logspace import normalize
+from telicjax.core.sharding import auto_sharded
 from telicjax.worlds.environment import Environment
 
 
 @jax.jit
+@auto_sharded
 def surely_ending(
     environment: Environment, terminal: Bool[Array, "G S"], done_counts: Bool[Array, ""]
 ) -> tuple[Bool[Array, "G S"], Bool[Array, "G S A"]]:
@@ -45,6 +47,7 @@ def surely_ending(
 
 
 @jax.jit
+@auto_sharded
 def restrict(
     environment: Environment,
     weights: Array,

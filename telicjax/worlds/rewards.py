@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from telicjax.core.checks import require_finite
 from telicjax.core.logspace import normalize, safe_divide
+from telicjax.core.sharding import auto_sharded
 from telicjax.worlds.environment import Environment
 
 
@@ -38,6 +39,7 @@ def expected_rewards(environment: Environment, rewards: Array, by_outcome: bool)
 
 
 @jax.jit
+@auto_sharded
 def charge_failures(environment: Environment, rewards: Array, goals: Array, discount: Array) -> Array:
     """Add, for an episode that ends away from its goal, the dearest step's cost for ever after."""
     fails = environment.done[None] & (environment.successors[None] != goals[:, None, None, None])

@@ -92,3 +92,11 @@ def test_a_long_array_is_copied():
     experiences, first = tx.FiniteExperiences(log_probs, features), features[0, 0]
     features[0, 0] = 99
     assert experiences.features[0, 0] == first
+
+
+def test_rare_failures_among_many_equal_outcomes(dtype):
+    features = np.full(OUTCOMES, 1.3204126, dtype)
+    features[:30] -= np.linspace(5e-4, 1e-2, 30)
+    experiences = tx.FiniteExperiences(np.full(OUTCOMES, -np.log(OUTCOMES)), features)
+    distance = tx.telic_distance(experiences, tx.TelicState(features[-1]))
+    assert distance == pytest.approx(-np.log1p(-30 / OUTCOMES), 0.05)
