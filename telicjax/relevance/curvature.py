@@ -9,6 +9,8 @@ from telicjax.core.logspace import safe_divide
 from telicjax.relevance.objective import Objective, Slope
 from telicjax.relevance.process import sum_over_goals_and_states
 
+_LOST = 0.01
+
 
 def preconditioner(
     objective: Objective, at: Slope, stiffness: Float[Array, ""]
@@ -55,6 +57,21 @@ def preconditioner(
         return inverse[None] * natural + share[None] * (by_state + (by_goal + overall))
 
     return apply
+
+
+def regrowth(objective: Objective, at: Slope) -> Float[Array, ""]:
+    """About what can be gained from actions that a whole state, or goal, has all but lost and now wants back.
+
+    Their gradient is in proportion to their probability, so it shows nothing of this. Their rate of growth does.
+    """
+    weights = objective.process.weights
+    pulls = sum_over_goals_and_states(at.probs * at.natural)
+    masses = weights.sum(1)[None, :, None], weights.sum(0)[None, None]
+    gain = jnp.zeros_like(at.lagrangian)
+    for pull, mass, marginal in zip(pulls, masses, at.marginals, strict=True):
+        rate = jnp.clip(safe_divide(-pull, mass * marginal), 0, 1)
+        gain += jnp.sum(jnp.where(marginal < _LOST, _LOST * mass * rate**2, 0))
+    return gain
 
 
 def usual_stiffness(at: Slope) -> tuple[Float[Array, ""], Float[Array, ""]]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from telicjax.core.logspace import safe_divide
 from telicjax.core.loop import Outcome, converge, when
 from telicjax.core.status import verdict
-from telicjax.relevance.curvature import preconditioner, usual_stiffness
+from telicjax.relevance.curvature import preconditioner, regrowth, usual_stiffness
 from telicjax.relevance.objective import Marginals, Objective, Point, Slope, slope
 from telicjax.relevance.process import centre, log_softmax, shortfall, sum_actions
 
@@ -83,7 +83,7 @@ def descend(
             lambda kept: _act_greedily_where_free(objective, at, kept[0], floor),
             (trial.log_probs, jnp.zeros_like(residual)),
         )
-        residual += improvable / scale
+        residual += (improvable + regrowth(objective, at)) / scale
         failures = jnp.where(trial.accepted, 0, now.failures + 1)
         point = Point(log_probs, at.values, jnp.sum(process.weights * at.values), at.lagrangian)
         decrease = jnp.maximum(-jnp.sum(at.probs * natural * direction), 0)

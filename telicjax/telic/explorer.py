@@ -182,6 +182,8 @@ class Explorer:
         exact = self._solve([(jobs[i][1], self.bounds[jobs[i][0]]) for i in again])
         for i, attempt in zip(again, exact, strict=True):
             attempts[i] = attempt
+        for depth in 4, 32:
+            self._deepen(jobs, attempts, depth)
         entered: dict[int, list[Node]] = {}
         for (target, _, _), attempt in zip(jobs, attempts, strict=True):
             self.attempts[target].append(attempt)
@@ -191,6 +193,17 @@ class Explorer:
         self.reached |= {state: min(nodes, key=lambda n: len(n.path())) for state, nodes in entered.items()}
         for state, nodes in entered.items():
             self.add(nodes, self.bounds[state])
+
+    def _deepen(self, jobs: list[tuple[int, Node, Any]], attempts: list[Attempt], depth: float) -> None:
+        """Aim further in where a step just missed: behind an outlier, a miss has no measurable distance."""
+        steps = {}
+        for i, ((target, parent, home), (node, _, distance, _)) in enumerate(zip(jobs, attempts, strict=True)):
+            if distance < 100 * self.eps and target not in self._holding(node):
+                miss = np.abs(node.moments - np.clip(node.moments, *self.bounds[target]))
+                steps[i] = parent, _inset(self._aim(target, parent, home), depth * miss)
+        for i, attempt in zip(steps, self._solve(list(steps.values())), strict=True):
+            if self.lawful(attempt.node) and jobs[i][0] in self._holding(attempt.node):
+                attempts[i] = attempts[i]._replace(node=attempt.node)
 
     def _solve(self, steps: list[tuple]) -> list[Attempt]:
         """Each step is a parent, the bounds to aim at and perhaps bounds to stay in."""

@@ -182,7 +182,7 @@ def test_finite_beta_gives_a_minimum_whatever_the_units_and_shift(dtype, cases):
             return float(alpha * state + (1 - alpha) * goal + beta * lost)
 
         probs = np.asarray(result.policy.probs, float)
-        probs /= probs.sum(2, keepdims=True)
+        probs = probs / probs.sum(2, keepdims=True)
         reached = excess(probs)
         # No small step lowers it: towards any one action in any one pair, state or goal, or overall.
         places = [np.s_[g, s] for g in (0, 1, 2, slice(None)) for s in (*range(5), slice(None))]
