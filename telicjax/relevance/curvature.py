@@ -60,18 +60,22 @@ def preconditioner(
 
 
 def regrowth(objective: Objective, at: Slope) -> Float[Array, ""]:
-    """About what can be gained from actions that a whole state, or goal, has all but lost and now wants back.
+    """About what can be gained from actions that are all but lost and now wanted back.
 
-    Their gradient is in proportion to their probability, so it shows nothing of this. Their rate of growth does.
+    Their gradient is in proportion to their probability, so it shows nothing of this.
     """
-    weights = objective.process.weights
+    weights, alpha = objective.process.weights, objective.alpha
     pulls = sum_over_goals_and_states(at.probs * at.natural)
     masses = weights.sum(1)[None, :, None], weights.sum(0)[None, None]
-    gain = jnp.zeros_like(at.lagrangian)
-    for pull, mass, marginal in zip(pulls, masses, at.marginals, strict=True):
+    gain, surprise = jnp.zeros_like(at.lagrangian), jnp.log1p(safe_divide(_LOST, at.probs))
+    for pull, mass, marginal, part in zip(pulls, masses, at.marginals, (1 - alpha, alpha), strict=True):
+        # A whole state, or goal, wants an action back if its rate of growth there is positive.
         rate = jnp.clip(safe_divide(-pull, mass * marginal), 0, 1)
         gain += jnp.sum(jnp.where(marginal < _LOST, _LOST * mass * rate**2, 0))
-    return gain
+        surprise -= part * jnp.log1p(safe_divide(_LOST * weights[None], mass * marginal))
+    # One pair does if the Lagrangian still falls after it alone has taken a little of the action.
+    onward = jnp.where((at.probs < _LOST) & (weights[None] > 0), at.natural + weights[None] * surprise, 0)
+    return gain + _LOST * jnp.sum(jnp.maximum(-onward, 0))
 
 
 def usual_stiffness(at: Slope) -> tuple[Float[Array, ""], Float[Array, ""]]:

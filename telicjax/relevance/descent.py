@@ -83,7 +83,8 @@ def descend(
             lambda kept: _act_greedily_where_free(objective, at, kept[0], floor),
             (trial.log_probs, jnp.zeros_like(residual)),
         )
-        residual += (improvable + regrowth(objective, at)) / scale
+        residual += improvable / scale
+        residual = when(residual <= tolerance, lambda seen: seen + regrowth(objective, at) / scale, residual)
         failures = jnp.where(trial.accepted, 0, now.failures + 1)
         point = Point(log_probs, at.values, jnp.sum(process.weights * at.values), at.lagrangian)
         decrease = jnp.maximum(-jnp.sum(at.probs * natural * direction), 0)

@@ -89,19 +89,18 @@ class Automaton(eqx.Module):
 
     def step(self, state: Int[Array, ""], observation: PyTree) -> Int[Array, ""]:
         """The state after one more observation."""
-        return entry(self.table, state * self.table.shape[-1] + self._letter(observation))
+        return self._after(state, self._letter(observation))
 
     def run(self, episode: Any) -> Int[Array, " T+1"]:
         """The state after each observation of one episode of `Rollouts`."""
-        first, later = (
-            jax.tree.map(lambda leaf, i=i: leaf[i], episode.observations) for i in (0, slice(1, None))
-        )
+        letters = jax.vmap(self._letter)(episode.observations)
 
         def read(state: Array, inputs: tuple) -> tuple[Array, Array]:
-            state = jnp.where(inputs[1], self.step(state, inputs[0]), state)
+            state = jnp.where(inputs[1], self._after(state, inputs[0]), state)
             return state, state
 
-        return jnp.append(self.start(first), jax.lax.scan(read, self.start(first), (later, episode.mask))[1])
+        first = self.first[letters[0]]
+        return jnp.append(first, jax.lax.scan(read, first, (letters[1:], episode.mask))[1])
 
     def __call__(self, episode: Any) -> Float[Array, " K"]:
         return self.holds[self.run(episode)[-1]].astype(episode.log_probs.dtype)
@@ -140,6 +139,9 @@ class Automaton(eqx.Module):
     def valid(self) -> Valid:
         """Whether traced places pass the check that concrete ones passed on construction."""
         return True if self.labels is None else require(lambda _, x: x >= 0, self.labels, message="bad place")
+
+    def _after(self, state: Int[Array, ""], letter: Int[Array, ""]) -> Int[Array, ""]:
+        return entry(self.table, state * self.table.shape[-1] + letter)
 
     def _letter(self, observation: PyTree) -> Int[Array, ""]:
         if self.labels is not None:
