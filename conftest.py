@@ -3,8 +3,12 @@
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+
+import telicjax as tx
 
 # Parallel workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -24,6 +28,18 @@ def pytest_addoption(parser):
 @pytest.fixture
 def cases(request):
     return request.config.getoption("--cases")
+
+
+@pytest.fixture(autouse=True)
+def docstring_examples(request, doctest_namespace):
+    """They run with a new user's settings, in an empty folder, with the usual imports made."""
+    if not isinstance(request.node, pytest.DoctestItem):
+        yield
+        return
+    doctest_namespace.update(tx=tx, jax=jax, jnp=jnp, np=np, optax=optax)
+    request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def pytest_report_header():

@@ -1,56 +1,51 @@
 """telicjax: what a goal costs in information."""
 
-from telicjax.behavior.comparison import Comparison, Recovery, compare_models, recover_parameters
-from telicjax.behavior.complexity import PolicyComplexity, policy_complexity
-from telicjax.behavior.estimates import Interval, bootstrap_interval, estimate_information
-from telicjax.behavior.fitting import ModelFit, fit_model
-from telicjax.behavior.goal_policies import goal_policy, policy_log_probs
-from telicjax.behavior.inference import InferredGoal, infer_goal
-from telicjax.behavior.learners import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift, parameter
-from telicjax.behavior.likelihood import choice_log_probs
-from telicjax.behavior.progress import TelicProgress, subject_means, telic_progress
-from telicjax.behavior.simulation import simulate_choices
-from telicjax.behavior.trade_off import TradeOffFit, fit_trade_off
+from telicjax.behavior.goals.inference import InferredGoal, infer_goal
+from telicjax.behavior.goals.policies import goal_policy, policy_log_probs
+from telicjax.behavior.goals.trade_off import TradeOffFit, fit_trade_off
+from telicjax.behavior.learners.comparison import Comparison, Recovery, compare_models, recover_parameters
+from telicjax.behavior.learners.fitting import ModelFit, fit_model
+from telicjax.behavior.learners.likelihood import choice_log_probs
+from telicjax.behavior.learners.models import (
+    AbstractLearner,
+    QLearner,
+    TelicLearner,
+    WinStayLoseShift,
+    parameter,
+)
+from telicjax.behavior.learners.simulation import simulate_choices
+from telicjax.behavior.measures.complexity import PolicyComplexity, policy_complexity
+from telicjax.behavior.measures.estimates import Interval, bootstrap_interval, estimate_information
+from telicjax.behavior.measures.progress import TelicProgress, subject_means, telic_progress
 from telicjax.bottleneck.goals import EfficiencyCurve, GoalClusters, cluster_goals, efficiency_curve
 from telicjax.bottleneck.multivariate import MultivariateBottleneck, multivariate_bottleneck
 from telicjax.bottleneck.plain import Bottleneck, bottleneck_curve, information_bottleneck
-from telicjax.bottleneck.practice import learn_to_arrive
-from telicjax.bottleneck.skills import Options, cluster_policies, subgoal_options
 from telicjax.core.information import bits, entropy, kl, mutual_information
-from telicjax.core.minimize import Minimum, minimize
 from telicjax.core.status import AbstractResult, Status
-from telicjax.io.joints import Joint, read_joint
 from telicjax.io.results import load_results, save_results
-from telicjax.io.tables import read_table
+from telicjax.io.tables.delimited import read_table
+from telicjax.io.tables.joints import Joint, read_joint
+from telicjax.mdp.optimal import OptimalValues, optimal_values
+from telicjax.numerics.minimize import Minimum, minimize
 from telicjax.policies.acting import AbstractPolicy, tabulate
 from telicjax.policies.distributions import Categorical, Normal
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.networks import MLPPolicy, RecurrentPolicy
+from telicjax.policies.rollouts import rollout
 from telicjax.policies.storage import load_policy, save_policy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.inverse import best_utility, least_information
 from telicjax.relevance.measures import PolicyInformation, lagrangian, policy_information, policy_values
 from telicjax.relevance.one_step import OneStepFrontier, one_step_frontier
-from telicjax.relevance.optimal import OptimalValues, optimal_values
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.solution import RelevantInformation
-from telicjax.relevance.transitions import GoalTransitions, goal_transitions, subgoals
+from telicjax.relevance.transitions.goal_transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.sweeps.hosts import join_hosts
 from telicjax.sweeps.run import sweep
-from telicjax.telic.adaptation import AdaptedProposal, adapt_proposal, learn_from_rollouts
-from telicjax.telic.arrival import arrival_experiences
-from telicjax.telic.automaton import Automaton
-from telicjax.telic.closed_form import BanditExperiences, WalkExperiences
-from telicjax.telic.conditioned import AutomatonPolicy, TelicStatePolicy
-from telicjax.telic.controllability import make_controllable, reachable_states
-from telicjax.telic.experiences import AbstractExperiences
-from telicjax.telic.finite import FiniteExperiences
-from telicjax.telic.goal_design import LearnedGoal, learn_goal
-from telicjax.telic.goals import Goal, MappedExperiences
-from telicjax.telic.learning import LearnedPolicy, learn_policy
-from telicjax.telic.markov import MarkovExperiences
-from telicjax.telic.policy_search import (
+from telicjax.telic.conditioned import TelicStatePolicy
+from telicjax.telic.control.controllability import make_controllable, reachable_states
+from telicjax.telic.control.policy_search import (
     BestPolicy,
     NearestPolicy,
     best_policy,
@@ -58,15 +53,27 @@ from telicjax.telic.policy_search import (
     granularity_complexity_curve,
     nearest_policy,
 )
-from telicjax.telic.product import TemporalExperiences
-from telicjax.telic.projection import Projection, project, telic_distance
-from telicjax.telic.reachability import Reachability, Reason
+from telicjax.telic.control.reachability import Reachability, Reason
+from telicjax.telic.control.waypoints import Waypoints, place_waypoints
+from telicjax.telic.experiences.arrival import arrival_experiences
+from telicjax.telic.experiences.base import AbstractExperiences
+from telicjax.telic.experiences.closed_form import BanditExperiences, WalkExperiences
+from telicjax.telic.experiences.finite import FiniteExperiences
+from telicjax.telic.experiences.markov import MarkovExperiences
+from telicjax.telic.experiences.sampled import SampledExperiences
+from telicjax.telic.experiences.temporal import TemporalExperiences
+from telicjax.telic.goals import Goal, MappedExperiences
+from telicjax.telic.learning.adaptation import AdaptedProposal, adapt_proposal, learn_from_rollouts
+from telicjax.telic.learning.goal_design import LearnedGoal, learn_goal
+from telicjax.telic.learning.gradient import LearnedPolicy, learn_policy
+from telicjax.telic.projection.project import Projection, project, telic_distance
 from telicjax.telic.representation import Representation
-from telicjax.telic.rollouts import Rollouts, rollout
-from telicjax.telic.sampled import SampledExperiences
 from telicjax.telic.state import TelicState
-from telicjax.telic.temporal import TemporalGoal, avoid, reach
-from telicjax.telic.waypoints import Waypoints, place_waypoints
+from telicjax.telic.temporal.automaton import Automaton
+from telicjax.telic.temporal.goals import TemporalGoal, avoid, reach
+from telicjax.telic.temporal.policy import AutomatonPolicy
+from telicjax.transfer.options import Options, cluster_policies, subgoal_options
+from telicjax.transfer.practice import learn_to_arrive
 from telicjax.worlds.bandit import Bandit
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
@@ -74,6 +81,7 @@ from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
 from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.layouts import grid_layouts
 from telicjax.worlds.observed import implied_actions
+from telicjax.worlds.rollouts import Rollouts
 from telicjax.worlds.simulator import Simulator
 from telicjax.worlds.tasks import TaskFamily
 

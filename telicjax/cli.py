@@ -9,7 +9,7 @@ import jax
 import tyro
 
 from telicjax.io.results import provenance
-from telicjax.studies.catalog import CONFIGS, builtin_studies
+from telicjax.studies.runtime.catalog import CONFIGS, builtin_studies
 from telicjax.sweeps.hosts import join_hosts
 
 
@@ -23,7 +23,7 @@ def list_studies(study: Annotated[str | None, tyro.conf.Positional] = None) -> N
         for name, config in builtin_studies().items():
             print(f"{name:14} {config['description']}")
         return
-    from telicjax.studies.config import study_module
+    from telicjax.studies.runtime.config import study_module
 
     study_module(study)
     print((CONFIGS / f"{study}.toml").read_text(encoding="utf-8"), end="")
@@ -55,7 +55,7 @@ def run(
     """
     join_hosts(coordinator, processes, process)
     _cache_compilations()
-    from telicjax.studies.runner import default_folder, run_study
+    from telicjax.studies.runtime.runner import default_folder, run_study
 
     settings = [setting for group in set for setting in group] + ([] if map is None else [f"map={map}"])
     results = run_study(study, settings, out=out, overwrite=overwrite)
@@ -69,7 +69,7 @@ def report(folder: Annotated[Path, tyro.conf.Positional]) -> None:
     Args:
         folder: the results folder.
     """
-    from telicjax.studies.report import write_report
+    from telicjax.studies.runtime.report import write_report
 
     _show(write_report(folder), folder if folder.is_dir() else folder.parent)
 
@@ -99,7 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _show(results: Any, folder: Path) -> None:
-    from telicjax.studies.config import study_module
+    from telicjax.studies.runtime.config import study_module
 
     print(
         *study_module(results.attrs["study"]).summary(results), f"Report: {folder / 'report.html'}", sep="\n"

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -11,12 +12,15 @@ import telicjax as tx
 PACKAGE = Path(tx.__file__).parent
 LAYERS = [
     "core",
+    "numerics",
     "io",
     "worlds",
     "policies",
+    "mdp",
     "telic",
     "relevance",
     "bottleneck",
+    "transfer",
     "behavior",
     "sweeps",
     "plots",
@@ -26,6 +30,7 @@ LAYERS = [
 
 
 def imported_modules(source):
+    """Every import, whether at the top, inside a function, for types only or by name."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{'.' * node.level}{node.module or ''}.{alias.name}" for alias in node.names)
@@ -49,13 +54,47 @@ def forbidden_imports(layer, source):
     ]
 
 
+def require_no_circle(sources):
+    """Among the files and subfolders of each folder, which rules one out among all files too."""
+    graph = {}
+    for module, source in sources.items():
+        own = module.split(".")
+        for other in (name.split(".") for name in imported_modules(source) if name.startswith("telicjax.")):
+            depth = next((i for i, pair in enumerate(zip(own, other, strict=False)) if len(set(pair)) > 1), 0)
+            if depth:
+                graph.setdefault(".".join(own[: depth + 1]), set()).add(".".join(other[: depth + 1]))
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path.read_text(encoding="utf-8")
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}
+}
+
+
 def test_a_layer_imports_only_itself_and_those_before_it():
-    seen = set()
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}:
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        seen.add(layer)
-        assert not forbidden_imports(layer, path.read_text(encoding="utf-8")), path
-    assert seen == set(LAYERS)
+    assert {module.split(".")[1] for module in SOURCES} == set(LAYERS)
+    for module, source in SOURCES.items():
+        assert not forbidden_imports(module.split(".")[1], source), module
+
+
+def test_imports_form_no_circle():
+    require_no_circle(SOURCES)
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {
+            "telicjax.a.x": "import telicjax.a.y",
+            "telicjax.a.y": "if TYPE_CHECKING:\n from telicjax.a import x",
+        },
+        {"telicjax.a.b.x": "from telicjax.a.y import f", "telicjax.a.y": "from telicjax.a.b.z import g"},
+    ],
+)
+def test_a_circle_is_caught_among_files_and_through_a_subfolder(sources):
+    with pytest.raises(graphlib.CycleError):
+        require_no_circle(sources)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import scipy.optimize
 import telicjax as tx
 from experiments.benchmarks import behavior_baselines as baselines
 from experiments.benchmarks.harness import Row, measure, measure_once
-from telicjax.behavior.comparison import LEARNERS
+from telicjax.behavior.learners.comparison import LEARNERS
 
 KEY = jax.random.key(0)
 

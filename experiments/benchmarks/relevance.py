@@ -19,7 +19,7 @@ import numpy as np
 import telicjax as tx
 from experiments.benchmarks import relevance_peers as peers
 from experiments.benchmarks.harness import Row, Timing, measure, measure_once
-from telicjax.relevance.runs import habits
+from telicjax.relevance.solver.runs import habits
 
 UNEVEN_ROOMS = Path(__file__).parents[2] / "tests" / "data" / "uneven-six-rooms.txt"
 KEY = jax.random.key

@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 from experiments.benchmarks.harness import Row, Timing, measure_once
-from telicjax.studies.catalog import builtin_studies
+from telicjax.studies.runtime.catalog import builtin_studies
 
 
 def command(name):

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 import telicjax as tx
 from experiments.benchmarks.harness import Row, measure, measure_once, peak_bytes
-from telicjax.core import loop
+from telicjax.numerics import loop
 
 
 def million_points():

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from telicjax.bottleneck.derivatives import read_hard
-from telicjax.bottleneck.hard import find_partition
-from telicjax.bottleneck.inputs import as_joint, blank_if_invalid, soft_settings
 from telicjax.bottleneck.plain import solve_soft
-from telicjax.bottleneck.source import Source, table_information
+from telicjax.bottleneck.solver.derivatives import read_hard
+from telicjax.bottleneck.solver.hard import find_partition
+from telicjax.bottleneck.solver.inputs import as_joint, blank_if_invalid, soft_settings
+from telicjax.bottleneck.solver.source import Source, table_information
 from telicjax.core.checks import is_traced, require, require_count, require_key, require_shape
-from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.logspace import safe_divide
 from telicjax.core.memory import require_memory
 from telicjax.core.sharding import auto_sharded, jit
 from telicjax.core.status import AbstractResult
+from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.measures import require_policy
 from telicjax.worlds.tasks import TaskFamily, require_tasks

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from telicjax.bottleneck.derivatives import solve_self_consistent
-from telicjax.bottleneck.inputs import as_joint, blank_if_invalid, soft_settings
-from telicjax.bottleneck.networks import Encoders, Network, Networks
-from telicjax.bottleneck.reseeding import reseed, tidy
-from telicjax.bottleneck.soft import SEARCH_TOLERANCE, accelerate, finite_beta
-from telicjax.bottleneck.source import floored
+from telicjax.bottleneck.solver.derivatives import solve_self_consistent
+from telicjax.bottleneck.solver.inputs import as_joint, blank_if_invalid, soft_settings
+from telicjax.bottleneck.solver.networks import Encoders, Network, Networks
+from telicjax.bottleneck.solver.reseeding import reseed, tidy
+from telicjax.bottleneck.solver.soft import SEARCH_TOLERANCE, accelerate, finite_beta
+from telicjax.bottleneck.solver.source import floored
 from telicjax.core.checks import require_count, require_key, require_shape
-from telicjax.core.implicit import OnFailure, Rule, detach, implicit
 from telicjax.core.information import as_table, require_table
 from telicjax.core.logspace import normalize
-from telicjax.core.loop import Outcome
 from telicjax.core.memory import require_memory
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
+from telicjax.numerics.implicit import OnFailure, Rule, detach, implicit
+from telicjax.numerics.loop import Outcome
 
 _RUNGS = 4
 

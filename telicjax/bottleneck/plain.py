@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from telicjax.bottleneck.annealing import anneal
-from telicjax.bottleneck.derivatives import read_soft
-from telicjax.bottleneck.inputs import as_joint, blank_if_invalid, soft_settings
-from telicjax.bottleneck.soft import finite_beta
-from telicjax.bottleneck.source import Source
+from telicjax.bottleneck.solver.annealing import anneal
+from telicjax.bottleneck.solver.derivatives import read_soft
+from telicjax.bottleneck.solver.inputs import as_joint, blank_if_invalid, soft_settings
+from telicjax.bottleneck.solver.soft import finite_beta
+from telicjax.bottleneck.solver.source import Source
 from telicjax.core.checks import require_count, require_key, require_shape
-from telicjax.core.implicit import OnFailure, detach
 from telicjax.core.information import as_table, require_table
 from telicjax.core.memory import require_memory
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
+from telicjax.numerics.implicit import OnFailure, detach
 
 
 class Bottleneck(AbstractResult):

@@ -1,1 +1,1 @@
-"""Status, the convergence loop, the implicit rule and information primitives."""
+"""Status and results, argument checks, tracing, and log-space and information primitives."""

@@ -1,7 +1,7 @@
 """Entropy, divergence and mutual information, in nats."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,14 @@ from jaxtyping import Array, ArrayLike, Float
 from telicjax.core.checks import Valid, as_float, is_traced, require, require_distribution, require_shape
 from telicjax.core.logspace import normalize, safe_log, weighted, xlogy
 from telicjax.core.sharding import auto_sharded
+
+
+class Cumulants(NamedTuple):
+    """`log Z` and its first two derivatives: the mean and covariance of the features once tilted."""
+
+    log_partition: Float[Array, ""]
+    mean: Float[Array, " K"]
+    covariance: Float[Array, "K K"]
 
 
 def bits(nats: Any) -> Any:

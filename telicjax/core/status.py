@@ -2,14 +2,21 @@
 
 import enum
 import functools
+from typing import ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from telicjax.core.printing import AbstractSummary, describe
 
 
 class Status(enum.IntEnum):
-    """The codes found in a result's `status`, from the best outcome to the worst."""
+    """The codes found in a result's `status`, from the best outcome to the worst.
+
+    >>> Status(3).name
+    'INFEASIBLE'
+    """
 
     CONVERGED = 0
     STEP_LIMIT = 1
@@ -22,24 +29,59 @@ class Status(enum.IntEnum):
 RUNNING = -1
 """What a step reports while its loop should go on. No result holds it."""
 
+_ADVICE = {
+    Status.STEP_LIMIT: "Raise max_steps, or loosen tolerance.",
+    Status.NO_PROGRESS: "Rounding hides further gains. Use float64 (JAX_ENABLE_X64=1), or loosen tolerance.",
+    Status.INFEASIBLE: "Nothing meets the bounds. Check them, and their units.",
+    Status.TOO_FEW_SAMPLES: "Raise n_samples, or give a proposal under which the state is less rare.",
+    Status.INVALID_INPUT: "A traced input is NaN or out of range. Call outside jit and vmap to learn which.",
+}
 
-class AbstractResult(eqx.Module):
+
+class AbstractResult(AbstractSummary):
     """What every solver reports, per lane under `vmap`.
+
+    It prints its status, then its main numbers if it is solved and what to try if not. A batch prints
+    counts by status, and the range of each number over the solved lanes.
 
     Attributes:
         status: a `Status` code.
         residual: the quantity that the solver compared with its tolerance.
         steps: the steps taken.
+
+    Examples:
+        >>> print(AbstractResult(jnp.array(Status.STEP_LIMIT), jnp.array(0.25), jnp.array(10)))
+        AbstractResult: STEP_LIMIT after 10 steps, residual 0.25
+          Raise max_steps, or loosen tolerance.
     """
 
     status: Int[Array, ""]
     residual: Float[Array, ""]
     steps: Int[Array, ""]
+    _advice: ClassVar[dict[Status, str]] = {}
+    """What to try after a failure, where the general advice does not fit this solver."""
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether the residual met the tolerance."""
         return self.status == Status.CONVERGED
+
+    def _lines(self) -> list[str]:
+        status = np.asarray(self.status)
+        counts = {Status(code): count for code, count in zip(*np.unique_counts(status), strict=True)}
+        if status.ndim:
+            title = ", ".join([f"batch of {status.size:,}", *(f"{n:,} {s.name}" for s, n in counts.items())])
+        else:
+            title = f"{Status(status).name} after {self.steps} step{'s' * int(self.steps != 1)}"
+            title += f", residual {float(self.residual):.2g}" * int(status <= Status.NO_PROGRESS)
+        solved = status == Status.CONVERGED
+        shown = {name: x for name, x in self._shown().items() if name not in ("status", "residual", "steps")}
+        advice = [f"{s.name}: " * bool(status.ndim) + (_ADVICE | self._advice)[s] for s in counts if s]
+        return [
+            f"{type(self).__name__}: {title}",
+            *(describe(shown, solved) if solved.any() else ()),
+            *advice,
+        ]
 
 
 def verdict(

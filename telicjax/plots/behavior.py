@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 from matplotlib.axes import Axes
 
-from telicjax.behavior.estimates import Interval
+from telicjax.behavior.measures.estimates import Interval
 from telicjax.core.information import bits
 
 

@@ -1,1 +1,1 @@
-"""Policies, as equinox modules."""
+"""Policies as equinox modules, and their rollouts."""

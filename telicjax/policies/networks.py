@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
-from telicjax.core.linear import matmul
+from telicjax.numerics.linear.dense import matmul
 from telicjax.policies.acting import AbstractPolicy
 from telicjax.policies.distributions import Categorical, Normal
 

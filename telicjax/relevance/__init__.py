@@ -1,1 +1,1 @@
-"""Relevant information: policy evaluation, the Lagrangian and its solvers."""
+"""Relevant information: the policies that take the least information for their utility."""

@@ -8,15 +8,23 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.core.checks import as_setting, is_traced, require_shape
-from telicjax.core.implicit import OnFailure
-from telicjax.core.loop import Outcome, choose
 from telicjax.core.sharding import jit
 from telicjax.core.status import Status
-from telicjax.relevance.limit import solve_limit
-from telicjax.relevance.objective import Point
-from telicjax.relevance.request import Method, Request
-from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, improves, solve_from, unsolved, warm_start
+from telicjax.numerics.implicit import OnFailure
+from telicjax.numerics.loop import Outcome, choose
 from telicjax.relevance.solution import RelevantInformation, report
+from telicjax.relevance.solver.limit import solve_limit
+from telicjax.relevance.solver.objective import Point
+from telicjax.relevance.solver.request import Method, Request
+from telicjax.relevance.solver.runs import (
+    MAX_STEPS,
+    cold_start,
+    habits,
+    improves,
+    solve_from,
+    unsolved,
+    warm_start,
+)
 from telicjax.worlds.tasks import TaskFamily
 
 

@@ -10,16 +10,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.core.checks import as_setting, require, require_shape
-from telicjax.core.implicit import OnFailure, Rule, implicit
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import Outcome, choose, converge
 from telicjax.core.sharding import jit
 from telicjax.core.status import Status, verdict
-from telicjax.relevance.limit import solve_limit
-from telicjax.relevance.objective import Point, measure
-from telicjax.relevance.request import Request
-from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, solve_from, unsolved, warm_start
+from telicjax.numerics.implicit import OnFailure, Rule, implicit
+from telicjax.numerics.loop import Outcome, choose, converge
 from telicjax.relevance.solution import RelevantInformation, report
+from telicjax.relevance.solver.limit import solve_limit
+from telicjax.relevance.solver.objective import Point, measure
+from telicjax.relevance.solver.request import Request
+from telicjax.relevance.solver.runs import MAX_STEPS, cold_start, habits, solve_from, unsolved, warm_start
 from telicjax.worlds.tasks import TaskFamily
 
 Bounded = Literal["utility", "information"]

@@ -8,11 +8,11 @@ from telicjax.core.checks import as_setting, require_shape
 from telicjax.core.information import conditional_information, non_negative
 from telicjax.core.logspace import safe_divide, weighted
 from telicjax.core.sharding import jit
+from telicjax.mdp.evaluation import Chain, Links, endless_value
+from telicjax.mdp.process import Process, log_softmax, max_actions, sum_actions
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.evaluation import Chain, Links, endless_value
-from telicjax.relevance.objective import information_terms
-from telicjax.relevance.process import Process, log_softmax, max_actions, sum_actions
-from telicjax.relevance.request import require_trade_off
+from telicjax.relevance.solver.objective import information_terms
+from telicjax.relevance.solver.request import require_trade_off
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 

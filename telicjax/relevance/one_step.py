@@ -6,14 +6,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.checks import as_float, require_distribution, require_finite, require_shape, require_within
-from telicjax.core.implicit import OnFailure, Rule, implicit
 from telicjax.core.information import conditional_information
-from telicjax.core.linear import solve_dense
 from telicjax.core.logspace import log_normalize, normalize
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
+from telicjax.numerics.implicit import OnFailure, Rule, implicit
+from telicjax.numerics.linear.dense import solve_dense
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.blahut import best_marginal, growth
+from telicjax.relevance.solver.blahut import best_marginal, growth
 
 _MAX_STEPS = 2000
 

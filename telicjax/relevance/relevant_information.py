@@ -6,16 +6,24 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from telicjax.core.checks import as_setting, is_traced, require_count, require_shape
-from telicjax.core.implicit import OnFailure
-from telicjax.core.loop import Outcome, choose
 from telicjax.core.sharding import jit
+from telicjax.numerics.implicit import OnFailure
+from telicjax.numerics.loop import Outcome, choose
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.limit import solve_limit
 from telicjax.relevance.measures import goal_last_logits
-from telicjax.relevance.objective import Point
-from telicjax.relevance.request import Method, Request
-from telicjax.relevance.runs import MAX_STEPS, cold_start, habits, improves, solve_from, unsolved, warm_start
 from telicjax.relevance.solution import RelevantInformation, report
+from telicjax.relevance.solver.limit import solve_limit
+from telicjax.relevance.solver.objective import Point
+from telicjax.relevance.solver.request import Method, Request
+from telicjax.relevance.solver.runs import (
+    MAX_STEPS,
+    cold_start,
+    habits,
+    improves,
+    solve_from,
+    unsolved,
+    warm_start,
+)
 from telicjax.worlds.tasks import TaskFamily
 
 # Restarts are the default for tables up to this size, where they cost little and local minima differ most.

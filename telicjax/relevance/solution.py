@@ -6,20 +6,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from telicjax.core.implicit import Rule, implicit
 from telicjax.core.information import non_negative
-from telicjax.core.krylov import solve_matrix_free, solve_symmetric
 from telicjax.core.logspace import safe_divide
-from telicjax.core.loop import Outcome
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
+from telicjax.mdp.evaluation import evaluate
+from telicjax.mdp.process import centre, log_softmax, sum_actions
+from telicjax.numerics.implicit import Rule, implicit
+from telicjax.numerics.linear.krylov import solve_matrix_free, solve_symmetric
+from telicjax.numerics.loop import Outcome
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.curvature import preconditioner, usual_stiffness
-from telicjax.relevance.evaluation import evaluate
-from telicjax.relevance.objective import Measures, Objective, Point, measure, slope
-from telicjax.relevance.process import centre, log_softmax, sum_actions
-from telicjax.relevance.request import Request
-from telicjax.relevance.self_consistent import update
+from telicjax.relevance.solver.curvature import preconditioner, usual_stiffness
+from telicjax.relevance.solver.objective import Measures, Objective, Point, measure, slope
+from telicjax.relevance.solver.request import Request
+from telicjax.relevance.solver.self_consistent import update
 
 
 class RelevantInformation(AbstractResult):

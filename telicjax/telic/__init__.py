@@ -1,1 +1,1 @@
-"""Experiences, their information projection, goals and controllability."""
+"""Telic states and goals, and the methods on them."""

@@ -1,4 +1,4 @@
-"""Policies whose memory is what the goal says to remember: an automaton's state, or the telic state."""
+"""A policy whose memory is the telic state that it seems to be in."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,33 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.checks import as_float
 from telicjax.policies.acting import AbstractConditionedPolicy
-from telicjax.telic.automaton import Automaton
 from telicjax.telic.representation import Representation
-
-
-class AutomatonPolicy(AbstractConditionedPolicy):
-    """A policy that observes `(automaton state, observation)`.
-
-    The inner policy may be a `TabularPolicy` of shape `[Q, S, A]`, or a network with `inputs=(Q, size)`.
-    """
-
-    policy: Any
-    automaton: Automaton
-
-    @property
-    def n_contexts(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.automaton.n_states
-
-    def first_record(self, observation: PyTree) -> Int[Array, ""]:
-        return self.automaton.start(observation)
-
-    def next_record(
-        self, record: Array, observation: PyTree, action: Array, arrival: PyTree
-    ) -> Int[Array, ""]:
-        return self.automaton.step(record, arrival)
-
-    def context(self, record: Array) -> Int[Array, ""]:
-        return record
 
 
 class TelicStatePolicy(AbstractConditionedPolicy):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.checks import Valid, as_float, require_finite, require_shape, require_within
-from telicjax.core.compensated import Pair, precise_dot
-from telicjax.core.linear import matmul, triangle
-from telicjax.telic.experiences import (
+from telicjax.core.information import Cumulants
+from telicjax.numerics.linear.compensated import Pair, precise_dot
+from telicjax.numerics.linear.dense import matmul, triangle
+from telicjax.telic.experiences.base import (
     AbstractExperiences,
-    Cumulants,
     Precise,
     Refined,
     Standard,

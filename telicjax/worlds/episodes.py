@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.checks import as_float, is_traced, require, require_finite, require_shape
-from telicjax.io.labels import Label
-from telicjax.io.missing import Missing
-from telicjax.io.ragged import pad_lists, split_rows
-from telicjax.io.trials import Where, read_trials
+from telicjax.io.tables.labels import Label
+from telicjax.io.tables.missing import Missing
+from telicjax.io.tables.ragged import pad_lists, split_rows
+from telicjax.io.tables.trials import Where, read_trials
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
-from telicjax.core.loop import choose
+from telicjax.numerics.loop import choose
 
 
 class Simulator(eqx.Module):

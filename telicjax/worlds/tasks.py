@@ -17,8 +17,8 @@ from telicjax.core.checks import (
     require_within,
 )
 from telicjax.core.memory import require_memory
+from telicjax.numerics.linear.graph import Graph
 from telicjax.worlds.environment import Environment
-from telicjax.worlds.graph import Graph
 from telicjax.worlds.gymnasium_tables import gymnasium_table
 from telicjax.worlds.reachability import restrict
 from telicjax.worlds.rewards import charge_failures, expected_rewards

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import telicjax as tx
-from telicjax.bottleneck.moves import Moves
-from telicjax.bottleneck.source import Source
+from telicjax.bottleneck.solver.moves import Moves
+from telicjax.bottleneck.solver.source import Source
 from tests.bottleneck.oracles import all_partitions, goal_relevance, goal_update
 
 KEY = jax.random.key(0)

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import telicjax as tx
-from telicjax.studies.runner import run_study
+from telicjax.studies.runtime.runner import run_study
 
 pytestmark = [pytest.mark.parametrize("dtype", [np.float32], indirect=True), pytest.mark.usefixtures("dtype")]
 # Both studies get the same shapes, and so share a compilation.

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from telicjax.studies.catalog import CONFIGS, builtin_studies
-from telicjax.studies.config import load_config
+from telicjax.studies.runtime.catalog import CONFIGS, builtin_studies
+from telicjax.studies.runtime.config import load_config
 
 
 @pytest.mark.parametrize("name", builtin_studies())

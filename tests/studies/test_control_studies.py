@@ -6,7 +6,7 @@ from scipy.optimize import brentq
 from scipy.special import ndtr, rel_entr
 
 import telicjax as tx
-from telicjax.studies.runner import run_study
+from telicjax.studies.runtime.runner import run_study
 
 
 @pytest.fixture

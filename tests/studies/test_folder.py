@@ -17,9 +17,9 @@ import xarray as xr
 
 import telicjax as tx
 from telicjax.io.swap import locked, replace_together
-from telicjax.studies import bottleneck
-from telicjax.studies.report import write_report
-from telicjax.studies.runner import run_study
+from telicjax.studies.runtime.report import write_report
+from telicjax.studies.runtime.runner import run_study
+from telicjax.studies.your_data import bottleneck
 
 MINE = {
     "figures/mine.png": b"a",

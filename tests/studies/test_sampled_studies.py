@@ -4,8 +4,8 @@ import pytest
 import xarray as xr
 from scipy.special import rel_entr
 
-from telicjax.studies import sanov, sequence
-from telicjax.studies.runner import run_study
+from telicjax.studies.runtime.runner import run_study
+from telicjax.studies.telic_states import sanov, sequence
 
 
 def run(name, settings, folder):

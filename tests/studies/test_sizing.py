@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 
 import telicjax as tx
 from telicjax.plots.grids import plot_cell_labels
-from telicjax.studies import sizing
-from telicjax.studies.runner import run_study
+from telicjax.studies.runtime import sizing
+from telicjax.studies.runtime.runner import run_study
 
 
 @pytest.mark.parametrize("study", ["frontier", "transfer", "transitions", "clusters", "synergy"])

@@ -11,8 +11,8 @@ from scipy.special import rel_entr
 
 import telicjax as tx
 from telicjax import cli
-from telicjax.studies import tour
-from telicjax.studies.catalog import builtin_studies
+from telicjax.studies.runtime.catalog import builtin_studies
+from telicjax.studies.tour import tour
 
 SETTINGS = ["--set", "betas=0.003,0.1,inf", "epsilons=0.05,0.25", "--set", "max_clusters=3"]
 

@@ -3,8 +3,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from telicjax.studies import complexity, fit, infer_goal
-from telicjax.studies.runner import run_study
+from telicjax.studies.runtime.runner import run_study
+from telicjax.studies.your_data import complexity, fit, infer_goal
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import telicjax as tx
-from telicjax.studies.study import Run
+from telicjax.studies.runtime.study import Run
 from telicjax.sweeps import store
 
 AXES = {"mean": [2.0, 3.0, 4.5, 5.0, 6.0, 7.0]}

@@ -1,0 +1,1 @@
+"""Goals and trade-offs inferred from observed episodes."""

@@ -1,0 +1,1 @@
+"""Trial-by-trial learners and their fits."""

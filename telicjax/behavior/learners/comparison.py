@@ -1,0 +1,131 @@
+"""Comparing learners on the same choices, and checking that their parameters can be recovered."""
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from telicjax.behavior.learners.fitting import ModelFit, fit_model
+from telicjax.behavior.learners.likelihood import task_size
+from telicjax.behavior.learners.models import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift
+from telicjax.behavior.learners.simulation import replay_choices
+from telicjax.core.status import Status
+from telicjax.worlds.episodes import Episodes
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LEARNERS = {"telic": TelicLearner, "q-learning": QLearner, "win-stay-lose-shift": WinStayLoseShift}
+
+
+class Comparison(NamedTuple):
+    """The fits of several models to the same subjects."""
+
+    fits: dict[str, ModelFit]
+    subjects: tuple
+
+    def table(self) -> "pd.DataFrame":
+        """One row for each model and subject: status, scores, parameters, and which are on a bound."""
+        import pandas as pd
+
+        def rows(name: str, fit: ModelFit) -> "pd.DataFrame":
+            scores = ("n_trials", "log_likelihood", "held_out_log_likelihood", "bic")
+            numbers = {score: getattr(fit, score) for score in scores} | fit.parameters
+            status = [Status(code).name.lower() for code in fit.status.tolist()]
+            columns = {"model": name, "subject": list(self.subjects), "status": status}
+            columns |= {column: np.asarray(value) for column, value in numbers.items()}
+            return pd.DataFrame(columns | {"on_bound": name_marked(fit.on_bound, len(status))})
+
+        return pd.concat([rows(name, fit) for name, fit in self.fits.items()], ignore_index=True)
+
+    def summary(self) -> "pd.DataFrame":
+        """One row for each model, best BIC first; see `summarize_fits`."""
+        return summarize_fits(self.table())
+
+
+def name_marked(marks: Mapping[str, Any], subjects: int) -> list[str]:
+    """For each subject, the names of the parameters that are marked."""
+    rows = np.reshape([np.asarray(marked) for marked in marks.values()], (len(marks), subjects)).T
+    return [", ".join(itertools.compress(marks, row)) for row in rows]
+
+
+def summarize_fits(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Totals over subjects, and how many each model fits best by BIC, fails on, or puts on a bound."""
+    scores = ["log_likelihood", "held_out_log_likelihood", "bic"]
+    by_model = table.astype(dict.fromkeys(scores, float)).groupby("model", sort=False)
+    summary: Any = by_model[scores].agg(lambda column: column.sum(skipna=False))
+    fitted: Any = table[(table["n_trials"] > 0) & np.isfinite(table["bic"])]
+    winners = fitted.sort_values("bic", kind="stable").drop_duplicates("subject")["model"]
+    summary["best_for"] = winners.value_counts().reindex(summary.index, fill_value=0)
+    summary["not_converged"] = by_model["status"].agg(lambda status: int((status != "converged").sum()))
+    summary["on_bound"] = by_model["on_bound"].agg(lambda names: int((names != "").sum()))
+    return summary.sort_values("bic")
+
+
+def compare_models(
+    episodes: Episodes,
+    models: Mapping[str, AbstractLearner] | None = None,
+    *,
+    key: PRNGKeyArray,
+    folds: int | None = 4,
+    **options: Any,
+) -> Comparison:
+    """`fit_model` for each model, by default the telic learner, Q-learning and win-stay-lose-shift."""
+    models = {name: learner() for name, learner in LEARNERS.items()} if models is None else models
+    if not isinstance(models, Mapping) or not models:
+        raise ValueError('models must map names to learners, as in {"mine": QLearner()}')
+    fits = {
+        name: fit_model(model, episodes, key=key, folds=folds, **options) for name, model in models.items()
+    }
+    return Comparison(fits, episodes.labels.subject or tuple(range(episodes.n_subjects)))
+
+
+class Recovery(NamedTuple):
+    """Parameters that were simulated, by name and subject, and the fit to that simulation."""
+
+    simulated: dict[str, Float[Array, " subjects"]]
+    fit: ModelFit
+
+    @property
+    def correlations(self) -> dict[str, Float[Array, ""]]:
+        """Pearson's correlation of each parameter with its estimate, over the subjects that have both."""
+
+        def correlation(x: Array, y: Array) -> Array:
+            x, y = x + 0 * y, y + 0 * x
+            x, y = x - jnp.nanmean(x), y - jnp.nanmean(y)
+            return jnp.nansum(x * y) / jnp.sqrt(jnp.nansum(x * x) * jnp.nansum(y * y))
+
+        return {name: correlation(self.simulated[name], value) for name, value in self.fit.parameters.items()}
+
+
+def recover_parameters(
+    fit: ModelFit,
+    episodes: Episodes,
+    *,
+    key: PRNGKeyArray,
+    payoffs: Float[ArrayLike, "*E T A"] | None = None,
+    **options: Any,
+) -> Recovery:
+    """Let each subject's fitted model play their own trials again, and fit it to those choices.
+
+    The options are those of `fit_model`.
+
+    Args:
+        payoffs: what every arm would have paid on each trial. By default the arm that the subject chose pays
+            what it did, and any other what it paid on one of its nearest pulls in that episode and state, so
+            that graded rewards, drifts and reversals carry over.
+    """
+    sizes = task_size(episodes, options.get("n_states"), options.get("n_actions"))
+    playing, fitting = jax.random.split(key)
+    bounds = fit.model.bounds
+    # A subject with no trials has no estimates, and plays no trials either.
+    known = {name: jnp.nan_to_num(value, nan=bounds[name][0]) for name, value in fit.parameters.items()}
+    model = fit.model.replace(**known)
+    fixed = [name for name in bounds if name not in known]
+    replayed = replay_choices(model, episodes, payoffs, fit.reward_range, sizes, playing)
+    options = {"reward_range": fit.reward_range, "n_states": sizes[0], "n_actions": sizes[1]} | options
+    return Recovery(fit.parameters, fit_model(model, replayed, key=fitting, fixed=fixed, **options))

@@ -1,0 +1,199 @@
+"""Letting a learner make its own choices: in a bandit that is given, or in the one that a subject met."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from telicjax.behavior.learners.likelihood import Trials, as_share, of_subject, require_parameters, run_trials
+from telicjax.behavior.learners.models import AbstractLearner
+from telicjax.behavior.learners.traced import as_traced
+from telicjax.core.checks import (
+    as_float,
+    is_traced,
+    require,
+    require_count,
+    require_key,
+    require_shape,
+    require_within,
+)
+from telicjax.core.sharding import jit
+from telicjax.worlds.episodes import Episodes
+
+# An arm that was not chosen pays as on one of this many pulls: few enough to follow a reversal, and enough
+# that the loss which made the subject leave it does not decide.
+_NEAREST = 6
+
+
+def simulate_choices(
+    model: AbstractLearner,
+    win_probs: Float[ArrayLike, "..."],
+    design: Episodes | int,
+    *,
+    key: PRNGKeyArray,
+    by_trial: bool = False,
+) -> Episodes:
+    """Let the model play bandits that pay 1 or 0.
+
+    Args:
+        model: each of its parameters is one number, or one for each subject.
+        win_probs: each arm's chance to pay: `[A]`, by episode `[E, A]`, or by episode and state `[E, S, A]`.
+        design: episodes whose subjects, blocks, states and missed trials are kept. Or a number of trials, for
+            one episode of each subject.
+        by_trial: whether `win_probs` is a schedule, such as a reversal: `[T, A]`, `[E, T, A]` or
+            `[E, T, S, A]`.
+    """
+    require_parameters(model, "subjects")
+    trials = design.states.shape[1] if isinstance(design, Episodes) else require_count("design", design)
+    odds = as_float(win_probs)
+    if by_trial:
+        require_shape("win_probs", odds, (trials, "A"), ("E", trials, "A"), ("E", trials, "S", "A"))
+    else:
+        require_shape("win_probs", odds, ("A",), ("E", "A"), ("E", "S", "A"))
+        _refuse_schedule(odds.shape, design, trials)
+    odds = odds.reshape(
+        len(odds) if odds.ndim > 1 + by_trial else 1, trials if by_trial else 1, -1, odds.shape[-1]
+    )
+    if not isinstance(design, Episodes):
+        subjects = max([len(odds), *(np.size(getattr(model, name)) for name in model.bounds)])
+        design = Episodes(None, np.zeros((subjects, trials), np.int32), subject=np.arange(subjects))
+    if len(odds) not in (1, len(design)):
+        raise ValueError(f"win_probs is given for {len(odds)} episodes, but the design has {len(design)}")
+    valid = require_parameters(model, design.n_subjects) & require_within("win_probs", odds, 0, 1)
+    states, arms = odds.shape[2:]
+    message = f"design has a state beyond the {states} of win_probs"
+    valid &= require(lambda _, s: s < states, design.states, message=message)
+    played = _simulate(
+        as_traced(model, (states, arms)), odds, design.states, design.mask, design.subject, require_key(key)
+    )
+    return _as_episodes(design, played, valid, (states, arms))
+
+
+def replay_choices(
+    model: AbstractLearner, episodes: Episodes, payoffs: Any, ends: Array, sizes: tuple[int, int], key: Array
+) -> Episodes:
+    """Let the model play the episodes' trials again, given each subject's range; see `recover_parameters`."""
+    valid = require_parameters(model, episodes.n_subjects)
+    if payoffs is not None:
+        shape = (*episodes.states.shape, sizes[1])
+        require_shape("payoffs", payoffs, shape[1:], shape)
+        payoffs = jnp.broadcast_to(as_float(payoffs).astype(ends.dtype), shape)
+
+        def covered(_: Any, payoffs: Any, ends: Any, mask: Any) -> Any:
+            return ~mask | ((ends[:, :1] <= payoffs.min(-1)) & (payoffs.max(-1) <= ends[:, 1:]))
+
+        message = (
+            "payoffs holds NaN or a reward outside fit.reward_range; give fit_model the task's reward_range"
+        )
+        valid &= require(covered, payoffs, ends[episodes.subject], episodes.mask, message=message)
+    observed = Trials(episodes.states, episodes.actions, episodes.rewards)  # pyright: ignore[reportArgumentType]
+    learner, scales = as_traced(model, sizes), ends if model.unit_rewards else None
+    played = _replay(learner, observed, episodes.subject, payoffs, scales, sizes, key)
+    return _as_episodes(episodes, played, valid, sizes)
+
+
+def _refuse_schedule(shape: tuple[int, ...], design: Episodes | int, trials: int) -> None:
+    """Chances by trial have the shape of those by episode or state, and would be played as another task."""
+    hint = "if it gives the chances on each trial, set by_trial=True"
+    if len(shape) == 2 and shape[0] == trials > 1:
+        raise ValueError(
+            f"win_probs has as many rows as there are trials: {hint}; "
+            "if in each episode, pass win_probs[:, None]"
+        )
+    if len(shape) == 3 and not (isinstance(design, Episodes) and is_traced(design.states)):
+        states = design.count("state") if isinstance(design, Episodes) else 1
+        if shape[1] > states and (states == 1 or shape[1] == trials):
+            raise ValueError(f"win_probs has {shape[1]} states, but the design has {states}; {hint}")
+
+
+def _as_episodes(
+    design: Episodes, played: tuple[Array, Array], valid: Any, sizes: tuple[int, int]
+) -> Episodes:
+    actions, rewards = played
+    named = design.labels.action
+    return Episodes(
+        design.states,
+        actions,
+        rewards=rewards if valid is True else jnp.where(valid, rewards, jnp.nan),
+        subject=design.subject,
+        condition=design.condition,
+        block=design.block,
+        dropped=design.dropped,
+        labels=design.labels._replace(
+            state=design.labels.state or tuple(range(sizes[0])),
+            action=named if named and len(named) == sizes[1] else tuple(range(sizes[1])),
+        ),
+    )
+
+
+def _play(
+    model: AbstractLearner, states: Array, mask: Array, picks: Array, payoffs: Array, ends: Any, n_states: int
+) -> tuple[Array, Array]:
+    """One episode's choices and rewards, given a uniform number and every arm's payoff for each trial."""
+
+    def choose(log_probs: Array, trial: Trials) -> tuple:
+        pick, paid = trial.rewards
+        action = jnp.sum(jnp.cumsum(jnp.exp(log_probs))[:-1] <= pick, dtype=jnp.int32)
+        reward, action = paid[action], jnp.where(trial.actions < 0, -1, action)
+        return action, reward if ends is None else as_share(reward, ends), (action, reward)
+
+    # The slot of the reward holds what decides it.
+    trials = Trials(states, jnp.where(mask, 0, -1), (picks, payoffs))  # pyright: ignore[reportArgumentType]
+    return run_trials(model, trials, (n_states, payoffs.shape[1]), choose)
+
+
+@jit
+def _simulate(model: Any, odds: Array, states: Array, mask: Array, subject: Array, key: Array) -> Any:
+    def episode(index: Array, states: Array, mask: Array, draws: Array) -> Any:
+        chances = odds[index % len(odds), jnp.arange(len(states)) % odds.shape[1], states]
+        payoffs = (draws[:, 1:] < chances).astype(odds.dtype)
+        return _play(
+            of_subject(model, subject[index]), states, mask, draws[:, 0], payoffs, None, odds.shape[2]
+        )
+
+    return jax.vmap(episode)(
+        jnp.arange(len(states)), states, mask, jax.random.uniform(key, (*states.shape, 2))
+    )
+
+
+@jit
+def _replay(
+    model: Any,
+    observed: Trials,
+    subject: Array,
+    payoffs: Any,
+    ends: Any,
+    sizes: tuple[int, int],
+    key: Array,
+) -> Any:
+    def episode(trials: Trials, who: Array, payoffs: Any, draws: Array) -> Any:
+        payoffs = _resampled(trials, draws[:, 1:], sizes) if payoffs is None else payoffs
+        scale = None if ends is None else ends[who]
+        return _play(
+            of_subject(model, who), trials.states, trials.actions >= 0, draws[:, 0], payoffs, scale, sizes[0]
+        )
+
+    return jax.vmap(episode)(observed, subject, payoffs, jax.random.uniform(key, (*observed.states.shape, 2)))
+
+
+def _resampled(trials: Trials, draws: Float[Array, "T 1"], sizes: tuple[int, int]) -> Float[Array, "T A"]:
+    """What each arm pays on each trial. One never pulled in a state pays the least or the most, evenly."""
+    states, actions, rewards, _ = trials
+    taken, pulled = actions >= 0, actions[:, None] == jnp.arange(sizes[1])[None]
+    # With the pulls listed by arm, state and time, those of one arm in one state are a slice of the list.
+    listed = rewards[jnp.lexsort((states, jnp.where(taken, actions, sizes[1])))]
+    counts = jnp.zeros(sizes, jnp.int32).at[states].add(pulled)
+    offsets = (jnp.cumsum(counts.sum(0)) - counts.sum(0))[None]
+    stop, count = offsets + jnp.cumsum(counts, 0)[states], counts[states]
+    order = jnp.argsort(states, stable=True)
+    now = offsets + jnp.cumsum(pulled[order], 0)[jnp.argsort(order)]
+    width = jnp.minimum(count, _NEAREST)
+    nearby = jnp.clip(now - _NEAREST // 2, stop - count, stop - width) + (draws * width).astype(width.dtype)
+    least, most = (
+        jnp.min(rewards, where=taken, initial=jnp.inf),
+        jnp.max(rewards, where=taken, initial=-jnp.inf),
+    )
+    guess = jnp.where(count > 0, listed[nearby], jnp.where(draws < 0.5, least, most))
+    return jnp.where(taken[:, None], jnp.where(pulled, rewards[:, None], guess), 0)

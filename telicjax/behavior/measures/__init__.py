@@ -1,0 +1,1 @@
+"""Measures of observed behavior that need no model."""

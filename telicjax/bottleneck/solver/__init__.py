@@ -1,0 +1,1 @@
+"""The searches for soft encoders and hard clusters."""

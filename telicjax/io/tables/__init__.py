@@ -1,0 +1,1 @@
+"""Trial tables and joint distributions, from delimited text."""

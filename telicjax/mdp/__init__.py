@@ -1,0 +1,1 @@
+"""Recursions over paths, policy evaluation and optimal values."""

@@ -1,0 +1,1 @@
+"""Linear algebra: dense, matrix-free and sparse."""

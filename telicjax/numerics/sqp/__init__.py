@@ -1,0 +1,1 @@
+"""Minimization under a few bounds."""

@@ -1,0 +1,1 @@
+"""The Lagrangian and its minimization."""

@@ -1,0 +1,154 @@
+"""The Lagrangian `α I(S;A|G) + (1 - α) I(G;A|S) - β E[V]`, its parts and its gradient."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from telicjax.core.logspace import safe_divide, safe_log
+from telicjax.mdp.evaluation import Links, evaluate
+from telicjax.mdp.optimal import Optimum
+from telicjax.mdp.process import Process, mean_action, sum_actions
+from telicjax.worlds.tasks import TaskFamily
+
+
+class Objective(eqx.Module):
+    """What to minimize; `beta` is finite. Without `links`, all allowed actions are optimal."""
+
+    process: Process
+    links: Links | None
+    alpha: Float[Array, ""]
+    beta: Float[Array, ""]
+
+    @classmethod
+    def of(cls, tasks: TaskFamily, optimal: Optimum, alpha: Array, beta: Array) -> Self:
+        """With each reward replaced by minus the action's shortfall, given the optimal values.
+
+        Values then are `V - V*` and the Lagrangian is its excess, both sums of terms of one sign that float32
+        holds at any beta. Infinite beta allows only the optimal actions.
+        """
+        process, infinite = Process.of(tasks), jnp.isinf(beta)
+        lacking, advantage = optimal.lacking, process.action_values(optimal.values, optimal.offset)
+        rewards = advantage - jax.lax.stop_gradient(advantage) - lacking
+        allowed = process.allowed & ~(infinite & (lacking > 0))
+        process = dataclasses.replace(process, rewards=rewards, allowed=allowed)
+        return cls(process, Links.of(process), alpha, jnp.where(infinite, 0, beta))
+
+
+class Point(NamedTuple):
+    """A policy, with its values, utility and Lagrangian under some `Objective`."""
+
+    log_probs: Float[Array, "A S G"]
+    values: Float[Array, "S G"]
+    utility: Float[Array, ""]
+    lagrangian: Float[Array, ""]
+
+    @classmethod
+    def unmeasured(cls, log_probs: Float[Array, "A S G"]) -> Self:
+        """With the values of an optimal policy, and a Lagrangian that any other improves on."""
+        zero = jnp.zeros((), log_probs.dtype)
+        return cls(log_probs, jnp.zeros_like(log_probs[0]), zero, zero + jnp.inf)
+
+
+class Marginals(NamedTuple):
+    """The policy as seen without one of its two inputs."""
+
+    given_state: Float[Array, "A S 1"]
+    given_goal: Float[Array, "A 1 G"]
+
+    def log_prior(self, alpha: Array) -> Float[Array, "A S G"]:
+        """`α log p(a|g) + (1 - α) log p(a|s)`."""
+        return alpha * _finite_log(self.given_goal) + (1 - alpha) * _finite_log(self.given_state)
+
+
+class Measures(NamedTuple):
+    """`I(S;A|G)`, `I(G;A|S)`, `E[V]` and `V`."""
+
+    state_information: Float[Array, ""]
+    goal_information: Float[Array, ""]
+    utility: Float[Array, ""]
+    values: Float[Array, "S G"]
+
+    def lagrangian(self, alpha: Array, beta: Array) -> Float[Array, ""]:
+        """Their weighted sum."""
+        return alpha * self.state_information + (1 - alpha) * self.goal_information - beta * self.utility
+
+
+class Slope(NamedTuple):
+    """The Lagrangian at a policy, and what a step from there needs.
+
+    Attributes:
+        lagrangian: its value.
+        probs: the policy.
+        marginals: `p(a|s)` and `p(a|g)`.
+        values: `V`.
+        visits: `d = (I - γ Pᵀ)⁻¹ p`.
+        natural: the gradient in the logits divided by `probs`: `p log(π / prior) - β d Q`, less its mean.
+    """
+
+    lagrangian: Float[Array, ""]
+    probs: Float[Array, "A S G"]
+    marginals: Marginals
+    values: Float[Array, "S G"]
+    visits: Float[Array, "S G"]
+    natural: Float[Array, "A S G"]
+
+
+def marginals_of(weights: Float[Array, "S G"], probs: Float[Array, "A S G"]) -> Marginals:
+    """`p(a|s)` and `p(a|g)`, which are 0 for a state or goal of no weight."""
+    joint = weights[None] * probs
+    sums = (joint.sum(axis, keepdims=True) for axis in (2, 1))
+    return Marginals(*(safe_divide(total, sum_actions(total)[None]) for total in sums))
+
+
+def information_terms(
+    weights: Float[Array, "S G"], log_probs: Float[Array, "A S G"]
+) -> tuple[Float[Array, "S G"], Float[Array, "S G"]]:
+    """Each pair's divergence from `p(a|g)` and from `p(a|s)`, whose means are `I(S;A|G)` and `I(G;A|S)`."""
+    probs = jnp.exp(log_probs)
+    marginals, own = marginals_of(weights, probs), _finite(log_probs)
+    return (
+        sum_actions(probs * (own - _finite_log(marginals.given_goal))),
+        sum_actions(probs * (own - _finite_log(marginals.given_state))),
+    )
+
+
+def measure(
+    weights: Float[Array, "S G"], log_probs: Float[Array, "A S G"], values: Float[Array, "S G"]
+) -> Measures:
+    """The parts of the Lagrangian, for a policy with these values."""
+    state, goal, utility = (
+        jnp.sum(weights * term) for term in (*information_terms(weights, log_probs), values)
+    )
+    return Measures(state, goal, utility, values)
+
+
+def slope(
+    objective: Objective, log_probs: Float[Array, "A S G"], probs: Float[Array, "A S G"] | None = None
+) -> Slope:
+    """The value and gradient, from one factorization. `probs` saves an exponential."""
+    process, beta = objective.process, objective.beta
+    probs = jnp.exp(log_probs) if probs is None else probs
+    weights = process.weights
+    marginals = marginals_of(weights, probs)
+    surprise = jnp.where(process.allowed, _finite(log_probs) - marginals.log_prior(objective.alpha), 0)
+    information = mean_action(surprise, probs)
+    natural, values, visits = weights[None] * (surprise - information[None]), jnp.zeros_like(weights), weights
+    if objective.links is not None:
+        chain, values = evaluate(process, objective.links, probs)
+        visits = chain.visits(weights)
+        natural -= (beta * visits)[None] * (process.action_values(values) - values[None])
+    lagrangian = jnp.sum(weights * (information - beta * values))
+    return Slope(lagrangian, probs, marginals, values, visits, jnp.where(process.allowed, natural, 0))
+
+
+def _finite(logs: Array) -> Array:
+    """Logarithms in which that of 0, always multiplied by a weight of 0, is replaced by 0."""
+    return jnp.where(logs == -jnp.inf, 0, logs)
+
+
+def _finite_log(probs: Array) -> Array:
+    return _finite(safe_log(probs))

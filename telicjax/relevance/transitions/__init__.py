@@ -1,0 +1,1 @@
+"""Goal information transitions and subgoals."""

@@ -1,0 +1,1 @@
+"""Configs, results folders and reports, which all studies share."""

@@ -1,0 +1,122 @@
+"""The tasks and the learners that the `sequence` study compares."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Int, PRNGKeyArray
+from scipy.sparse.csgraph import shortest_path
+
+from telicjax.core.logspace import logsumexp, safe_divide
+from telicjax.core.status import verdict
+from telicjax.numerics.loop import converge
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.studies.runtime.maps import move_graph
+from telicjax.telic.experiences.finite import FiniteExperiences
+from telicjax.telic.experiences.sampled import SampledExperiences
+from telicjax.telic.experiences.temporal import TemporalExperiences
+from telicjax.telic.projection.project import telic_distance
+from telicjax.telic.state import TelicState
+from telicjax.telic.temporal.automaton import Automaton
+from telicjax.telic.temporal.goals import reach
+from telicjax.worlds.environment import Environment
+
+LEARNERS = ["telic", "reward", "normalized reward", "log-probability"]
+OPTIMIZERS = ["SGD", "Adam"]
+_ATTEMPTS = 200
+# Adam's usual 1e-8 would swamp the reward gradient of a rare event, and so weaken that baseline.
+_ADAM = optax.scale_by_adam(eps=1e-15)
+
+
+def draw_locations(env: Environment, config: Any, rng: np.random.Generator) -> Int[np.ndarray, "2 locations"]:
+    """Distinct locations, and the same with the middle one moved. Both can be visited in time."""
+    graph, start = move_graph(env), int(np.argmax(env.initial))
+    steps_from = functools.cache(lambda state: shortest_path(graph, unweighted=True, indices=state))
+
+    def near(state: int, least: int, most: int) -> int:
+        found = np.flatnonzero((steps_from(state) >= least) & (steps_from(state) <= most))
+        return int(rng.choice(found)) if len(found) else state
+
+    for _ in range(_ATTEMPTS):
+        route = [start]
+        for _ in range(config.locations):
+            route.append(near(route[-1], *config.spacing))
+        moved, middle = list(route), 1 + config.locations // 2
+        moved[middle] = near(route[middle], 1, config.shift)
+        legs = [steps_from(a)[b] for a, b in itertools.pairwise(moved)]
+        if len({*route, moved[middle]}) == len(route) + 1 and max(legs) <= config.window:
+            return np.array([route[1:], moved[1:]])
+    raise ValueError("found no distinct locations at this spacing on the map; change spacing or locations")
+
+
+def timed_visits(env: Environment, locations: Int[np.ndarray, " locations"], window: int) -> Automaton:
+    """The first location, and then each of the others within the window."""
+    first, *later = map(reach, locations.tolist())
+    return Automaton(functools.reduce(lambda goal, stage: goal.then(stage.within(window)), later, first), env)
+
+
+def train(
+    env: Environment,
+    phases: Automaton,
+    config: Any,
+    sampled: bool,
+    learner: Array,
+    adam: Array,
+    rate: Array,
+    key: PRNGKeyArray,
+) -> dict[str, Array]:
+    """Learn each of the stacked tasks in turn, from where the one before left off.
+
+    Every learner has the same memory, the number of stages left, and sees the same estimate of success.
+    """
+    horizon = config.locations * config.window
+
+    def phase(logits: Array, task: tuple[Automaton, PRNGKeyArray]) -> tuple[Array, dict[str, Array]]:
+        automaton, key = task
+
+        def objective(logits: Array, step: Array) -> tuple[Array, Array]:
+            policy = TabularPolicy(logits[automaton.remaining[:, 0]])
+            log_chance = estimate = TemporalExperiences(policy, env, automaton, horizon).log_probability[0]
+            if sampled:
+                batch = SampledExperiences(
+                    policy,
+                    env,
+                    automaton,
+                    horizon,
+                    key=jax.random.fold_in(key, step),
+                    n_samples=config.episodes,
+                ).samples
+                estimate = logsumexp(jnp.where(batch.features[:, 0] > 0, batch.log_probs, -jnp.inf))
+            return _objectives(estimate, config.target)[learner], jnp.exp(log_chance)
+
+        def update(state: tuple) -> tuple[tuple, Array, Array]:
+            logits, memory, step, first = state
+            gradient, chance = jax.grad(objective, has_aux=True)(logits, step)
+            unit = safe_divide(gradient, jnp.abs(gradient).max())
+            unit = safe_divide(unit, jnp.linalg.norm(unit))
+            gradient = jnp.where(learner == LEARNERS.index("normalized reward"), unit, gradient)
+            scaled, memory = _ADAM.update(gradient, memory)
+            done = chance >= config.criterion
+            logits += jnp.where(done, 0, rate * jnp.where(adam, jnp.asarray(scaled), gradient))
+            return (logits, memory, step + 1, jnp.where(step == 0, chance, first)), chance, verdict(done)
+
+        start = (logits, _ADAM.init(logits), jnp.int32(0), jnp.zeros((), logits.dtype))
+        outcome = converge(update, start, max_steps=config.updates)
+        updates = jnp.where(outcome.status == 0, outcome.steps - 1, config.updates)
+        return outcome.state[0], {"updates": updates, "first_chance": outcome.state[3]}
+
+    blank = jnp.zeros((config.locations + 1, *env.legal.shape))
+    return jax.lax.scan(phase, blank, (phases, jax.random.split(key)))[1]
+
+
+def _objectives(log_chance: Array, target: float) -> Array:
+    """What each of `LEARNERS` climbs. With no success in sight, none has a gradient."""
+    seen = log_chance > -jnp.inf
+    log_chance = jnp.minimum(jnp.where(seen, log_chance, -1), -1e-6)
+    outcomes = FiniteExperiences(jnp.stack([jnp.log(-jnp.expm1(log_chance)), log_chance]), jnp.arange(2.0))
+    distance = telic_distance(outcomes, TelicState(target))
+    return jnp.stack([-distance, jnp.exp(log_chance), log_chance, log_chance])

@@ -1,0 +1,180 @@
+"""How complex is each subject's policy, what does it earn, and how does learning close in on the goal?"""
+
+from typing import Annotated
+
+import jax
+import msgspec
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from telicjax.behavior.learners.models import QLearner
+from telicjax.behavior.learners.simulation import simulate_choices
+from telicjax.behavior.measures.complexity import policy_complexity
+from telicjax.behavior.measures.estimates import Estimator, Interval, bootstrap_interval
+from telicjax.behavior.measures.progress import subject_means, telic_progress
+from telicjax.core.information import bits
+from telicjax.plots.behavior import condition_colours, legend, plot_reward_complexity, plot_trial_curve
+from telicjax.studies.runtime.study import Count, Run
+from telicjax.studies.your_data.trials import (
+    ChoiceConfig,
+    describe,
+    dropped_by_subject,
+    label_names,
+    load_choices,
+)
+from telicjax.telic.representation import Representation
+from telicjax.worlds.episodes import Episodes
+
+_MEASURES = ("complexity", "reward", "gap")
+_CURVES = {"distance": "telic distance to the best state (bits)", "state": "telic state (0 is the worst)"}
+
+
+class Config(ChoiceConfig, frozen=True, kw_only=True):
+    estimator: Estimator
+    epsilon: Annotated[float, msgspec.Meta(ge=0.001, lt=1)]
+    window: Annotated[int, msgspec.Meta(ge=1, le=1000)]
+    simulated: tuple[Count, Count, Count]
+    best_reward: float | msgspec.UnsetType = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.state:
+            raise ValueError(
+                "the setting state must name a column: with one state, every policy has complexity 0"
+            )
+
+
+def simulate(config: Config, key: jax.Array) -> tuple[Episodes, str]:
+    """Q-learners who learn which of three actions pays for each of 2, 4 or 6 stimuli, new in each block."""
+    subjects, blocks, trials = config.simulated
+    random = np.random.default_rng(config.seed)
+    subject, block = np.divmod(np.arange(subjects * blocks), blocks)
+    size = 2 + 2 * (block % 3)
+    states = random.integers(0, size[:, None], (len(size), trials))
+    design = Episodes(
+        states, np.zeros_like(states), subject=subject + 1, block=block, condition=size.astype(str)
+    )
+    odds = np.eye(3)[(np.arange(6)[None] + random.integers(0, 3, (len(size), 1))) % 3]
+    model = QLearner(*random.uniform([0.1, 1], [0.8, 8], (subjects, 2)).T)
+    episodes = simulate_choices(model, odds, design, key=key)
+    return episodes, describe(episodes, "SIMULATED Q-learners (set data=FILE for your own)")
+
+
+def _reward_scale(episodes: Episodes, frontier: np.ndarray) -> tuple[float, float, float]:
+    """The least reward, the most that a policy can earn on average in every condition, and the greatest.
+
+    They are medians over subjects, so that one subject's luck does not move everyone's goal.
+    """
+    mask = np.asarray(episodes.mask)
+    owner = np.broadcast_to(np.asarray(episodes.subject)[:, None], mask.shape)[mask]
+    own = pd.Series(np.asarray(episodes.rewards)[mask]).groupby(owner).agg(["min", "max"]).to_numpy()
+    tops = pd.DataFrame(frontier[..., -1])
+    low, best, high = np.median(own[:, 0]), np.nanmin(tops.median()), np.median(own[:, 1])
+    if not low < best:
+        low, best, high = own.min(), np.nanmax(tops), own.max()
+    return float(low), float(best), float(high)
+
+
+def compute(config: Config, run: Run) -> xr.Dataset:
+    simulating, resampling = jax.random.split(run.key)
+    episodes, source = load_choices(config) if config.data else simulate(config, simulating)
+    rewards = np.asarray(episodes.rewards)[np.asarray(episodes.mask)]
+    if rewards.min() == rewards.max():
+        raise ValueError(f"every reward is {rewards[0]:g}, so there is nothing to trade against complexity")
+    run.say(f"measuring the policies of {episodes.n_subjects:,} subjects")
+    measures, cells = policy_complexity(episodes, method=config.estimator), ("subject", "condition")
+    names = (*_MEASURES, "n_trials", "converged", "frontier_complexity", "frontier_reward")
+    arrays = {name: np.asarray(getattr(measures, name)) for name in names}
+    results = xr.Dataset(
+        {name: ((*cells, "point")[: values.ndim], values) for name, values in arrays.items()},
+        {role: label_names(episodes, role) for role in cells},
+    )
+    run.say("following the telic state trial by trial")
+    low, best, high = _reward_scale(episodes, arrays["frontier_reward"])
+    best = best if config.best_reward is msgspec.UNSET else config.best_reward
+    if config.best_reward is not msgspec.UNSET and not low < best <= high:
+        raise ValueError(f"best_reward must be above {low:g} and at most {high:g}, as the rewards are")
+    bins = Representation.bins(config.epsilon * (best - low), low=low, high=best)
+    episodes = episodes.by_condition()
+    progress = telic_progress(episodes, bins, window=config.window, feature_range=np.array([low, high]))
+    usable = np.asarray(episodes.mask & progress.converged)
+    conditions = [np.asarray(episodes.condition)[:, None] == i for i in range(results.sizes["condition"])]
+    for name in _CURVES:
+        values = np.where(usable, np.asarray(getattr(progress, name)), np.nan)
+        means = [subject_means(np.where(chosen, values, np.nan), episodes) for chosen in conditions]
+        results[name] = ((*cells, "trial"), np.stack(means, axis=1))
+    for name in (*_MEASURES, *_CURVES):
+        interval = bootstrap_interval(results[name].values, key=resampling)
+        results[f"{name}_interval"] = (("statistic", *results[name].dims[1:]), np.array(interval))
+    return results.assign(
+        dropped=("subject", dropped_by_subject(episodes)),
+        unsolved=int(np.sum(~progress.converged)),
+        condition_name=(config.condition or "condition") if config.data else "set size",
+        source=source,
+        method=(
+            f"Complexity is the {config.estimator.replace('_', '-')} estimate of I(S;A) in each block. "
+            f"The best telic state is a mean reward of at least {float(bins.best.lower[0]):.3g} "
+            f"over {config.window} trials, where the best policy earns {best:.3g}."
+        ),
+    ).assign_coords(statistic=list(Interval._fields), trial=np.arange(results.sizes["trial"]) + 1)
+
+
+def _in_bits(results: xr.Dataset) -> xr.Dataset:
+    return results.assign(
+        {name: bits(results[name]) for name in results if str(name).startswith(("complexity", "distance"))}
+    )
+
+
+def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+    results, units = _in_bits(results), {"complexity": "complexity_bits", "distance": "distance_bits"}
+
+    def intervals(names: tuple[str, ...]) -> pd.DataFrame:
+        columns = {
+            f"{units.get(name, name)}_{part}": results[f"{name}_interval"].sel(statistic=part, drop=True)
+            for name in names
+            for part in Interval._fields
+        }
+        return xr.Dataset(columns).to_dataframe().dropna(how="all")
+
+    subjects = results[[*_MEASURES, "n_trials", "converged"]].to_dataframe(["subject", "condition"])
+    return {
+        "conditions": intervals(_MEASURES),
+        "subjects": subjects.loc[subjects["n_trials"] > 0].rename(columns=units),
+        "trials": intervals(tuple(_CURVES)),
+        "dropped": results[["dropped"]].to_dataframe(),
+    }
+
+
+def figures(results: xr.Dataset) -> dict[str, Figure]:
+    conditions, title = results["condition"].values.tolist(), results["condition_name"].item()
+    note = " (simulated data)" if "SIMULATED" in results["source"].item() else ""
+    frontier = Figure((6, 4.5), layout="constrained")
+    ax = frontier.subplots()
+    plot_reward_complexity(ax, results, conditions=conditions, title=title)
+    ax.set_title(f"Subjects and the frontier{note}")
+    learning, shown = Figure((10, 4), layout="constrained"), _in_bits(results)
+    for ax, (name, label) in zip(learning.subplots(1, 2), _CURVES.items(), strict=True):
+        for i, colour in enumerate(condition_colours(len(conditions))):
+            interval = Interval(*shown[f"{name}_interval"].values[:, i])
+            plot_trial_curve(ax, interval, color=colour, label=conditions[i])
+        ax.set_ylabel(label)
+    if 1 < len(conditions) <= 12:
+        legend(ax, title)
+    learning.suptitle(f"Means over subjects, with 95% intervals{note}")
+    return {"frontier": frontier, "learning": learning}
+
+
+def summary(results: xr.Dataset) -> list[str]:
+    lines, table = [results["source"].item(), results["method"].item()], tables(results)["conditions"]
+    for condition, row in table.head(12).iterrows():
+        name = f"{results['condition_name'].item()} {condition}" if len(table) > 1 else "All trials"
+        mean, lower, upper = row.iloc[:3]
+        interval = "" if np.isnan(lower) else f" (95% interval {lower:.3f} to {upper:.3f})"
+        lines.append(
+            f"{name}: complexity {mean:.3f} bits{interval}, reward {row['reward_mean']:.3f}, "
+            f"{row['gap_mean']:.3f} below the frontier."
+        )
+    failed = int(np.sum(results["converged"].values == 0))
+    return [*lines, f"{failed} frontiers and {results['unsolved'].item()} telic distances did not converge."]

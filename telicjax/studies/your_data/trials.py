@@ -1,0 +1,82 @@
+"""The settings and set-up that studies of a trial table share."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from telicjax.io.tables.labels import show
+from telicjax.studies.runtime.study import File, StudyConfig
+from telicjax.worlds.episodes import Episodes
+
+Label = bool | int | float | str
+
+
+class TableConfig(StudyConfig, frozen=True, kw_only=True):
+    """A study of the trial table `data`, or of a simulation without one. An empty name is no column."""
+
+    data: File = ""
+    subject: str = "subject"
+    condition: str = ""
+    trial: str = ""
+    # Left unset, it is no part of the run's identity.
+    where: dict[str, Label | list[Label]] | msgspec.UnsetType = msgspec.UNSET
+    missing: list[Label] | dict[str, Label | list[Label]] = msgspec.field(default_factory=list)
+
+
+class ChoiceConfig(TableConfig, frozen=True, kw_only=True):
+    """A table of choices and their rewards."""
+
+    state: str = ""
+    action: str = "action"
+    reward: str = "reward"
+    block: str = ""
+    state_labels: list[Label] = msgspec.field(default_factory=list)
+    action_labels: list[Label] = msgspec.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.action or not self.reward:
+            raise ValueError("the settings action and reward must each name a column")
+
+
+def named_columns(config: TableConfig, *roles: str) -> dict[str, Any]:
+    """The column of each role that has one."""
+    return {role: getattr(config, role) for role in roles if getattr(config, role)}
+
+
+def load_choices(config: ChoiceConfig) -> tuple[Episodes, str]:
+    """The config's table, and a few sentences that say how it was read."""
+    columns = named_columns(config, "subject", "condition", "block", "trial", "state", "action", "reward")
+    episodes = Episodes.from_table(
+        config.data,
+        **columns,
+        where=config.where or None,
+        missing=config.missing,
+        state_labels=config.state_labels or None,
+        action_labels=config.action_labels or None,
+    )
+    rewards = np.asarray(episodes.rewards)[np.asarray(episodes.mask)]
+    used = ", ".join(f"{role} = {name!r}" for role, name in columns.items())
+    return episodes, (
+        f"{describe(episodes, Path(config.data).name)} Columns used: {used}. "
+        f"Actions: {show(episodes.labels.action or ())}. Rewards from {rewards.min():g} to {rewards.max():g}."
+    )
+
+
+def describe(episodes: Episodes, source: str, unit: str = "trials") -> str:
+    """One sentence on how much data there is, and how much was dropped."""
+    return (
+        f"Data: {source}; {episodes.n_subjects:,} subjects, {len(episodes):,} episodes, "
+        f"{int(np.sum(episodes.mask)):,} {unit} used and {int(np.sum(episodes.dropped)):,} dropped as missed."
+    )
+
+
+def label_names(episodes: Episodes, role: str) -> list[str]:
+    """The labels of a role as text, which a results file can hold whatever their kinds."""
+    return [str(label) for label in getattr(episodes.labels, role) or range(episodes.count(role))]
+
+
+def dropped_by_subject(episodes: Episodes) -> np.ndarray:
+    """How many trials each subject missed."""
+    return np.bincount(episodes.subject, episodes.dropped, episodes.n_subjects).astype(int)

@@ -1,0 +1,1 @@
+"""Searches over a policy family, and controllability."""

@@ -1,0 +1,108 @@
+"""What a search for reachable states found, with its proofs and reasons."""
+
+import enum
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from telicjax.core.status import AbstractResult, Status
+from telicjax.numerics.parameters import rebuild_all
+from telicjax.telic.control.solver.explorer import Explorer, Node
+from telicjax.telic.representation import Representation
+from telicjax.telic.state import TelicState
+
+
+class Reason(enum.StrEnum):
+    """Why a state was or was not reached. Only the first three are proofs."""
+
+    REACHED = "reached"
+    INFEASIBLE = "infeasible: no distribution that the policy can be changed into is in the state"
+    NO_BUDGET = "delta is 0, so the policy cannot change"
+    NOT_FOUND = "not reached by local search, which is not a proof"
+    NO_PROGRESS = "no progress: local search found no policy within delta that is nearer to the state"
+    SPLIT_LIMIT = "max_splits states were inserted before this one was reached"
+    UNSOLVED = "a step toward the state was not solved"
+
+
+class Reachability(AbstractResult):
+    """For each state, a chain of policies that proves it reachable, or the reason that there is none.
+
+    `steps` counts the optimizations run, and `residual` is the largest of `distances`.
+
+    Attributes:
+        states: the states, from least to most preferred.
+        chains: policies from the default one, which comes first, to one in the state; empty if not reached.
+        divergences: `KL(next || previous)` for each step of each chain, all at most `delta`.
+        distances: the least telic distance to each state from any policy tried; 0 if it was reached.
+        reasons: a `Reason` for each state.
+        inserted: whether each state was added by `make_controllable`.
+    """
+
+    states: list[TelicState]
+    chains: list[list[PyTree]]
+    divergences: list[list[float]]
+    distances: list[float]
+    reasons: list[Reason]
+    inserted: list[bool]
+
+    @property
+    def reachable(self) -> list[bool]:
+        """Whether each state has a chain."""
+        return [reason == Reason.REACHED for reason in self.reasons]
+
+    @property
+    def controllable(self) -> bool:
+        """Whether every state has one (Eq. 23)."""
+        return all(self.reachable)
+
+    @property
+    def representation(self) -> Representation:
+        """The states as a representation in which inserted ones, and the later of them, win overlaps."""
+        size = len(self.states)
+        later = [
+            size + len(chain) if new else i
+            for i, (new, chain) in enumerate(zip(self.inserted, self.chains, strict=True))
+        ]
+        return Representation(self.states, precedence=np.array(later))
+
+
+class Finding(NamedTuple):
+    """One state's part of a `Reachability`. `status` is that of its steps, if they were not solved."""
+
+    state: TelicState
+    node: Node | None
+    distance: float = 0.0
+    reason: Reason = Reason.REACHED
+    inserted: bool = False
+    status: Status = Status.CONVERGED
+
+
+def finding_for(explorer: Explorer, index: int, state: TelicState, otherwise: Reason) -> Finding:
+    """What is known of one of the given states."""
+    if index in explorer.reached:
+        return Finding(state, explorer.reached[index])
+    attempts = explorer.attempts[index]
+    if attempts[0].status == Status.INFEASIBLE:
+        return Finding(state, None, math.inf, Reason.INFEASIBLE)
+    distance = float(np.fmin.reduce([attempt.after for attempt in attempts]))
+    if explorer.delta == 0:
+        return Finding(state, None, distance, Reason.NO_BUDGET)
+    if explorer.nearest(index).status != Status.CONVERGED:
+        return Finding(state, None, distance, Reason.UNSOLVED, status=max(a.status for a in attempts))
+    return Finding(state, None, distance, otherwise)
+
+
+def summarize(explorer: Explorer, findings: list[Finding], failures: dict[Reason, Status]) -> Reachability:
+    """Join the findings. `failures` gives the status of each reason that the search counts as one."""
+    states, ends, distances, reasons, inserted, statuses = map(list, zip(*findings, strict=True))
+    paths = [[] if end is None else end.path() for end in ends]
+    nodes = list(set().union(*paths))
+    policies = dict(zip(nodes, rebuild_all(explorer.policy, [node.x for node in nodes]), strict=True))
+    chains = [[policies[node] for node in path] for path in paths]
+    divergences = [[node.divergence for node in path[1:]] for path in paths]
+    worst = max(*statuses, *(failures.get(reason, Status.CONVERGED) for reason in reasons))
+    status, residual, steps = jax.device_put((np.int32(worst), np.max(distances), np.int32(explorer.solves)))
+    return Reachability(status, residual, steps, states, chains, divergences, distances, reasons, inserted)

@@ -1,0 +1,1 @@
+"""The machinery of searches over a policy family."""

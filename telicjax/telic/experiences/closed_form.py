@@ -1,0 +1,149 @@
+"""Experiences with a closed form at any horizon: pulls of a bandit, and the end of a Gaussian walk."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from telicjax.core.boundary import log_of_probs
+from telicjax.core.checks import Valid, as_float, require_distribution, require_shape
+from telicjax.core.information import Cumulants
+from telicjax.core.logspace import log_normalize, logsumexp, normalize
+from telicjax.numerics.linear.dense import matmul
+from telicjax.policies.gaussian import GaussianPolicy
+from telicjax.telic.experiences.base import AbstractExperiences, Standard
+from telicjax.telic.experiences.finite import FiniteExperiences
+from telicjax.worlds.bandit import Bandit
+from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_density, gaussian_log_mass
+
+
+class BanditExperiences(AbstractExperiences):
+    """Independent pulls with fixed probabilities of choosing each arm. The one feature is the number of wins.
+
+    Attributes:
+        pull: one pull, as the outcomes (arm 0, loss), (arm 0, win), (arm 1, loss) and so on.
+
+    >>> BanditExperiences([0.5, 0.5], Bandit([0.75, 0.25], horizon=10)).moments.round(3).tolist()
+    [5.0]
+    """
+
+    pull: FiniteExperiences
+    horizon: int = eqx.field(static=True)
+
+    def __init__(self, choice_probs: Float[ArrayLike, " A"], bandit: Bandit) -> None:
+        choice_probs = as_float(choice_probs)
+        require_shape("choice_probs", choice_probs, bandit.win_probs.shape)
+        valid = require_distribution("choice_probs", choice_probs) & bandit.valid()
+        log_probs = log_of_probs(normalize(choice_probs)[:, None] * bandit.outcome_probs).reshape(-1)
+        wins = np.tile(np.array([0, 1], log_probs.dtype), len(choice_probs))
+        self.pull, self.horizon = (
+            FiniteExperiences(jnp.where(valid, log_probs, jnp.nan), wins),
+            bandit.horizon,
+        )
+
+    @property
+    def n_features(self) -> int:
+        return 1
+
+    @property
+    def choice_probs(self) -> Float[Array, " A"]:
+        """Each arm's expected share of pulls. Those of a projection are one iteration of Eq. 18."""
+        return self.pull.probs.reshape(-1, 2).sum(1)
+
+    def log_partition(self, multipliers: Float[Array, " 1"]) -> Float[Array, ""]:
+        return self.horizon * self.pull.log_partition(multipliers)
+
+    def divergence(self, other: "BanditExperiences") -> Float[Array, ""]:
+        if not isinstance(other, BanditExperiences) or other.horizon != self.horizon:
+            raise ValueError("other must be BanditExperiences with the same horizon")
+        return self.horizon * self.pull.divergence(other.pull)
+
+    def tilted(self, multipliers: Float[Array, " 1"]) -> "BanditExperiences":
+        return eqx.tree_at(lambda e: e.pull, self, self.pull.tilted(multipliers))
+
+    def cumulants(self, multipliers: Float[Array, " 1"]) -> Cumulants:
+        return Cumulants(*(self.horizon * value for value in self.pull.cumulants(multipliers)))
+
+    def standardized(self) -> Standard:
+        return Standard(self, max_distance=self.horizon * self.pull.standardized().max_distance, counts=True)
+
+    def valid(self) -> Valid:
+        return self.pull.valid()
+
+
+class WalkExperiences(AbstractExperiences):
+    """The paths of a Gaussian walk. Each feature is the event of ending in one of the walk's regions.
+
+    `divergence` is over whole paths, and so is `horizon` times that of one step.
+
+    >>> walk = GaussianWalk([[0.0, math.inf]], horizon=30)
+    >>> round(float(WalkExperiences(GaussianPolicy(), walk).moments[0]), 5)
+    0.5
+    """
+
+    policy: GaussianPolicy
+    walk: GaussianWalk
+
+    def __init__(self, policy: GaussianPolicy, walk: GaussianWalk) -> None:
+        if not isinstance(policy, GaussianPolicy):
+            raise TypeError(f"policy must be a GaussianPolicy, not {type(policy).__name__}")
+        require_shape("policy.mean", policy.mean, ())
+        self.policy, self.walk = policy, walk
+
+    @property
+    def n_features(self) -> int:
+        return self.walk.regions.shape[-2]
+
+    @property
+    def horizon(self) -> int:
+        """The number of steps."""
+        return self.walk.horizon
+
+    @property
+    def log_probs(self) -> Float[Array, " K"]:
+        """The log-probability of ending in each region, however small."""
+        return gaussian_log_mass(*self.walk.regions.T, *self._end())
+
+    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
+        return self.standardized().experiences.log_partition(as_float(multipliers))
+
+    def divergence(self, other: "WalkExperiences") -> Float[Array, ""]:
+        if not isinstance(other, WalkExperiences) or other.horizon != self.horizon:
+            raise ValueError("other must be WalkExperiences with the same horizon")
+        return self.horizon * self.policy.divergence(other.policy)
+
+    def standardized(self) -> Standard:
+        low, high, inside = self.walk.cells
+        mean, scale = self._end()
+        touching = (low == high) & jnp.isfinite(low)
+        low_end, high_end = jnp.where(touching, low, 0), jnp.where(touching, high, 0)
+        slivers = (high_end - low_end) / scale * jnp.exp(gaussian_log_density((low_end - mean) / scale))
+        cells = FiniteExperiences(log_normalize(gaussian_log_mass(low, high, mean, scale)), inside)
+        return Standard(_Ends(cells, slivers), max_distance=cells.standardized().max_distance, counts=True)
+
+    def valid(self) -> Valid:
+        return self.policy.valid() & self.walk.valid()
+
+    def _end(self) -> tuple[Array, Array]:
+        return self.horizon * self.policy.mean, math.sqrt(self.horizon) * self.policy.scale
+
+
+class _Ends(AbstractExperiences):
+    """Where a walk ends. A cell between two equal ends has mass 0, whose derivative `slivers` carries."""
+
+    cells: FiniteExperiences
+    slivers: Float[Array, " C"]
+
+    def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
+        tilts = matmul(self.cells.features, multipliers)
+        total = logsumexp(self.cells.log_probs + tilts)
+        cap = math.log(jnp.finfo(total.dtype).max) / 2
+        return total + jnp.log1p(jnp.sum(self.slivers * jnp.expm1(jnp.minimum(tilts - total, cap))))
+
+    def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
+        return self.cells.cumulants(multipliers)
+
+    def divergence(self, other: "_Ends") -> Float[Array, ""]:
+        return self.cells.divergence(other.cells)

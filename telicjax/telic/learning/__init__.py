@@ -1,0 +1,1 @@
+"""Policies and goals learned by gradient."""

@@ -1,0 +1,1 @@
+"""Temporal goals and their automata."""

@@ -1,0 +1,1 @@
+"""Options and starting policies from task structure, and a learner that tests them."""
