@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Int
 
 UNROLLED = 16
 """Sums of up to this many arrays are written out."""
@@ -15,6 +15,11 @@ UNROLLED = 16
 def gather(values: Array, index: ArrayLike) -> Array:
     """`values[index]` for indices known to be in range."""
     return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def entry(table: Array, index: Int[ArrayLike, "..."]) -> Array:
+    """The table at a flat index, which is several times faster than one index per axis."""
+    return table.reshape(-1).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def fold(combine: Any, rows: Array) -> Array:

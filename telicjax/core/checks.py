@@ -1,8 +1,10 @@
 """Input checks that raise on concrete values and give a flag on traced ones."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import equinox as eqx
 import jax
 import jax.core
@@ -109,12 +111,11 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 def require_shape(name: str, value: Any, *shapes: tuple[int | str, ...]) -> None:
     """Raise unless the value has one of the shapes, in which a string names an axis of any size."""
-    found = shape_of(value)
+    like = jax.ShapeDtypeStruct(found := shape_of(value), bool)
     for shape in shapes:
-        if len(shape) == len(found) and all(
-            isinstance(size, str) or size == actual for size, actual in zip(shape, found, strict=True)
-        ):
-            return
+        if len(shape) == len(found):  # which spares most of chex's messages, and their time
+            with contextlib.suppress(AssertionError):
+                return chex.assert_shape(like, [None if isinstance(size, str) else size for size in shape])
     wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
     raise ValueError(f"{name} must have shape {wanted}, not {list(found)}")
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from telicjax.core.status import Status, verdict
+from telicjax.numerics.line_search import shortening, sufficient
 from telicjax.numerics.loop import Outcome, choose, converge
 from telicjax.numerics.quasi_newton import RecentSteps, WholeInverse
 
@@ -68,9 +69,7 @@ def descend(
         first, finite = old.value == jnp.inf, jnp.isfinite(new.value) & jnp.isfinite(new.gradient).all()
         slope, rise = jnp.sum(old.gradient * move), new.value - old.value
         noise = error + 16 * jnp.finfo(start.dtype).eps * jnp.maximum(1, jnp.abs(new.value))
-        # Near a minimum the decrease is lost in rounding, but the slope still shows it (Hager and Zhang).
-        level = (rise <= noise) & (jnp.sum(new.gradient * move) <= -0.8 * slope)
-        accept = finite & ((rise <= 1e-4 * slope) | level)
+        accept = finite & sufficient(rise, slope, jnp.sum(new.gradient * move), noise)
         change = new.gradient - old.gradient
         convex = ~first & finite & (jnp.sum(change * move) > 0)
         curvature = choose(accept & convex, search.curvature.update(move, change), search.curvature)
@@ -86,7 +85,7 @@ def descend(
         # Where the objective curves downward, the last estimate of its curvature says nothing: stride out.
         wanted = jnp.where(convex | first, size, jnp.maximum(size, 3 * length))
         onward = onward * (jnp.minimum(wanted, radius) / jnp.where(size > 0, size, 1))
-        shrink = jnp.where(finite, jnp.clip(jnp.nan_to_num(-slope / (2 * (rise - slope))), 0.1, 0.5), 0.2)
+        shrink = jnp.where(finite, shortening(rise, slope), 0.2)
 
         residual = jnp.max(jnp.abs(point.gradient))
         progress = accept & ((point.value < search.record[0] - noise) | (residual < 0.9 * search.record[1]))

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import as_float, require_count, require_shape
-from telicjax.policies.distributions import AbstractCategorical, Categorical, Normal, TableRow, thresholds
+from telicjax.core.random import thresholds
+from telicjax.policies.distributions import AbstractCategorical, Categorical, Normal, TableRow
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment

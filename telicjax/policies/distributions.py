@@ -1,19 +1,17 @@
 """Distributions over one action, which is what a policy returns."""
 
 import abc
-import itertools
 import math
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from telicjax.core.arrays import UNROLLED, entry
 from telicjax.core.information import relative_entropy
 from telicjax.core.logspace import log_normalize
-
-# Up to this many choices, separate elementwise operations beat a reduction along the short last axis.
-_UNROLLED_CHOICES = 16
+from telicjax.core.random import draw, pick
 
 
 class AbstractCategorical(eqx.Module):
@@ -54,13 +52,10 @@ class Categorical(AbstractCategorical):
         return cls(log_normalize(logits))
 
     def quantile(self, uniform: Float[Array, ""]) -> Int[Array, ""]:
-        if len(self.log_probs) > _UNROLLED_CHOICES:
-            return pick(thresholds(self.probs), 0, uniform)
-        *edges, total = itertools.accumulate(self.probs)
-        return sum((edge <= uniform * total for edge in edges), jnp.int32(0))  # pyright: ignore[reportReturnType]
+        return draw(self.probs, uniform)
 
     def log_prob(self, action: Int[Array, ""]) -> Float[Array, ""]:
-        if len(self.log_probs) > _UNROLLED_CHOICES:
+        if len(self.log_probs) > UNROLLED:
             return self.log_probs[action]
         return sum((jnp.where(action == a, value, 0) for a, value in enumerate(self.log_probs)), start=0.0)  # pyright: ignore[reportReturnType]
 
@@ -107,26 +102,3 @@ class Normal(eqx.Module):
         """`KL(self || other)`."""
         log_ratio = 2 * (self.log_scale - other.log_scale)
         return jnp.sum(jnp.expm1(log_ratio) - log_ratio + ((self.mean - other.mean) / other.scale) ** 2) / 2
-
-
-def thresholds(weights: Float[Array, "*R A"]) -> Float[Array, "*R A"]:
-    """Running totals, scaled to end at exactly 1."""
-    # A parallel running sum is not monotone, so weights of 0 are given no width explicitly.
-    edges = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights, -1), 0), weights.ndim - 1)
-    return jnp.where(edges == edges[..., -1:], 1, edges / edges[..., -1:])
-
-
-def pick(edges: Float[Array, "*R A"], row: Int[ArrayLike, ""], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """How many of a row's `thresholds` the number has passed, by a binary search without branches."""
-    size, found = edges.shape[-1], jnp.zeros_like(uniform, jnp.int32)
-    for bit in reversed(range((size - 1).bit_length())):
-        further = found + (1 << bit)
-        found = jnp.where(
-            entry(edges, row * size + jnp.minimum(further, size) - 1) <= uniform, further, found
-        )
-    return found
-
-
-def entry(table: Array, index: Int[ArrayLike, "..."]) -> Array:
-    """The table at a flat index, which is several times faster than one index per axis."""
-    return table.reshape(-1).at[index].get(mode="clip", wrap_negative_indices=False)

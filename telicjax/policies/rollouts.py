@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from telicjax.core.arrays import entry
 from telicjax.core.checks import require_count, require_key
-from telicjax.core.random import threefry_key, uniforms
+from telicjax.core.random import pick, threefry_key, thresholds, uniforms
 from telicjax.core.sharding import jit
 from telicjax.core.tracing import traced
 from telicjax.numerics.implicit import detach
 from telicjax.policies.acting import ActionSpace, acting_in, require_actions
-from telicjax.policies.distributions import AbstractCategorical, entry, pick, thresholds
+from telicjax.policies.distributions import AbstractCategorical
 from telicjax.policies.scores import policy_score
 from telicjax.policies.snapshots import decide, snapshot
 from telicjax.worlds.environment import Environment

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import Status, verdict
+from telicjax.numerics.line_search import shortening
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import Outcome, choose, converge
 from telicjax.numerics.parameters import finite
@@ -136,8 +137,9 @@ def _judge(search: Search, new: Point, bounds: Bounds, shape: Shape, noise: Arra
     pulls = search.multipliers[:, None] * old.jacobian[1:]
     cancel = jnp.abs(pulls).sum() > 10 * jnp.abs(pulls.sum(0)).sum()
     rescued |= cancel & (fall > jnp.maximum(noise / 8, -matmul(search.weights, expected - old.values) / 10))
-    shrink = jnp.nan_to_num(-slope / (2 * (after - before - slope)), nan=0.2)
-    shrink = jnp.clip(jnp.where(excess > 1, jax.lax.rsqrt(1 + excess), shrink), 0.1, 0.5)
+    shrink = jnp.where(
+        excess > 1, jnp.clip(jax.lax.rsqrt(1 + excess), 0.1, 0.5), shortening(after - before, slope)
+    )
     return (excess <= 1) & ~leapt, lower | rescued, gained | rescued, shrink
 
 

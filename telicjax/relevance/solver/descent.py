@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import verdict
 from telicjax.mdp.process import centre, log_softmax, shortfall, sum_actions
+from telicjax.numerics.line_search import shortening, sufficient
 from telicjax.numerics.loop import Outcome, converge, when
 from telicjax.relevance.solver.curvature import preconditioner, regrowth, usual_stiffness
 from telicjax.relevance.solver.objective import Marginals, Objective, Point, Slope, slope
@@ -103,9 +104,8 @@ def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:
     noise = 8 * jnp.finfo(dtype).eps * (1 + jnp.abs(now.point.lagrangian))
 
     def attempt(last: _Trial) -> _Trial:
-        expected = last.length * now.decrease
-        shrink = 0.5 * expected / (last.at.lagrangian - now.point.lagrangian + expected)
-        length = jnp.where(last.tries == 0, 1, last.length * jnp.clip(jnp.nan_to_num(shrink), 0.1, 0.5))
+        shrink = shortening(last.at.lagrangian - now.point.lagrangian, -last.length * now.decrease)
+        length = jnp.where(last.tries == 0, 1, last.length * shrink)
         # Moves are short, so the exponentials need no shift to stay in range.
         logits = now.point.log_probs + length * now.direction
         odds = jnp.exp(logits)
@@ -115,10 +115,7 @@ def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:
         probs = jnp.where(logits == -jnp.inf, 0, jnp.maximum(odds * inverse[None], jnp.exp(floor)))
         at = slope(objective, log_probs, probs)
         rise, onward = at.lagrangian - now.point.lagrangian, jnp.sum(at.probs * at.natural * now.direction)
-        # Once rounding hides the change in value, the slope decides (Hager and Zhang's approximate test).
-        accepted = (rise <= -1e-4 * length * now.decrease) | (
-            (rise <= noise) & (onward <= 0.8 * now.decrease)
-        )
+        accepted = sufficient(rise, -length * now.decrease, length * onward, noise)
         return _Trial(log_probs, at, onward, length, last.tries + 1, accepted)
 
     table, values = now.direction, now.point.values

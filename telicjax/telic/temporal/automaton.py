@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from telicjax.core.arrays import entry
 from telicjax.core.checks import Valid, require
-from telicjax.policies.distributions import entry
 from telicjax.telic.temporal.goals import TemporalGoal
 from telicjax.telic.temporal.tables import (
     count_merges,
