@@ -35,12 +35,12 @@ from telicjax.policies.rollouts import rollout
 from telicjax.policies.storage import load_policy, save_policy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.frontier import frontier
+from telicjax.relevance.goal_transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.relevance.inverse import best_utility, least_information
 from telicjax.relevance.measures import PolicyInformation, lagrangian, policy_information, policy_values
 from telicjax.relevance.one_step import OneStepFrontier, one_step_frontier
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.solution import RelevantInformation
-from telicjax.relevance.transitions.goal_transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.sweeps.hosts import join_hosts
 from telicjax.sweeps.run import sweep
 from telicjax.telic.conditioned import TelicStatePolicy

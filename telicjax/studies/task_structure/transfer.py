@@ -19,8 +19,8 @@ from telicjax.mdp.optimal import optimal_values
 from telicjax.plots.clusters import plot_learning_curve
 from telicjax.plots.grids import plot_cell_values, state_cells
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.goal_transitions import goal_transitions, subgoals
 from telicjax.relevance.relevant_information import relevant_information
-from telicjax.relevance.transitions.goal_transitions import goal_transitions, subgoals
 from telicjax.studies.runtime.display import map_panels, seed_margin, tally
 from telicjax.studies.runtime.maps import MapConfig, load_world, open_states, world_dataset
 from telicjax.studies.runtime.sizing import affordable_goals

@@ -13,8 +13,8 @@ from telicjax.core.information import bits
 from telicjax.core.status import Status
 from telicjax.plots.grids import state_cells
 from telicjax.plots.transitions import plot_transitions
+from telicjax.relevance.goal_transitions import goal_transitions, subgoals
 from telicjax.relevance.relevant_information import relevant_information
-from telicjax.relevance.transitions.goal_transitions import goal_transitions, subgoals
 from telicjax.relevance.transitions.posterior_walk import GROUPS
 from telicjax.studies.runtime.display import map_panels
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
