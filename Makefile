@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 IS_RIGHT_VERSION = -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 
-.PHONY: tour test test-optimized lint benchmark
+.PHONY: tour test test-optimized lint docs figures benchmark
 .PRECIOUS: $(VENV)/installed-%
 
 tour: $(VENV)/installed-$(EXTRAS)
@@ -24,6 +24,14 @@ lint: $(VENV)/installed-$(EXTRAS),lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
+
+# --strict fails on broken links, but only prints the warnings about docstrings, so anything on stderr fails too.
+docs: $(VENV)/installed-$(EXTRAS),docs
+	$(BIN)/zensical build --strict --clean 2>$(VENV)/docs.log || echo "zensical failed" >>$(VENV)/docs.log
+	@! grep . $(VENV)/docs.log >&2
+
+figures: $(VENV)/installed-$(EXTRAS),test
+	REDRAW_FIGURES=1 $(PYTEST) tests/test_docs.py -k tutorial
 
 benchmark: $(VENV)/installed-$(EXTRAS),benchmark
 	$(BIN)/python -m pip install --quiet --no-deps mdpax  # its requirements would pull in CUDA
