@@ -65,10 +65,15 @@ def test_the_reference_has_every_public_name_once():
 
 
 def test_every_public_name_has_an_example_with_its_output():
-    """Outside an `Examples:` section, the site would render one as a quotation."""
-
     def has_example(name):
         section = (getattr(tx, name).__doc__ or "").partition("Examples:\n")[2]
         return any(example.want for example in doctest.DocTestParser().get_examples(section))
 
     assert [name for name in tx.__all__ if not has_example(name)] == []
+
+
+def test_no_example_would_render_as_a_quotation():
+    """That is how the site shows `>>>` outside an `Examples:` section."""
+    for name in tx.__all__:
+        for test in doctest.DocTestFinder().find(getattr(tx, name), name):
+            assert ">>>" not in test.docstring.partition("Examples:\n")[0], test.name
