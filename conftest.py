@@ -38,7 +38,7 @@ def docstring_examples(request, doctest_namespace):
         return
     doctest_namespace.update(tx=tx, jax=jax, jnp=jnp, np=np, optax=optax)
     request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
-    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), np.printoptions(precision=6):
         yield
 
 

@@ -27,7 +27,8 @@ from telicjax.io.tables.delimited import read_table
 from telicjax.io.tables.joints import Joint, read_joint
 from telicjax.mdp.optimal import OptimalValues, optimal_values
 from telicjax.numerics.minimize import Minimum, minimize
-from telicjax.policies.acting import AbstractPolicy, tabulate
+from telicjax.policies.acting import tabulate
+from telicjax.policies.base import AbstractPolicy
 from telicjax.policies.distributions import Categorical, Normal
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.networks import MLPPolicy, RecurrentPolicy

@@ -129,6 +129,13 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def require_index(name: str, value: ArrayLike, size: int) -> Valid:
+    """`require` one whole number from 0 to `size - 1`."""
+    if np.ndim(value) or jnp.result_type(value).kind not in "iu":
+        raise ValueError(f"{name} must be one whole number, not {value!r}")
+    return require_within(name, value, 0, size - 1)
+
+
 def require_key(key: PRNGKeyArray) -> PRNGKeyArray:
     """A JAX random key, which a bare seed is often mistaken for."""
     if not eqx.is_array(key) or not (key.ndim == 1 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):

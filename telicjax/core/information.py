@@ -24,14 +24,20 @@ class Cumulants(NamedTuple):
 def bits(nats: Any) -> Any:
     """Convert nats to bits.
 
-    >>> bits(math.log(8))
-    3.0
+    Examples:
+        >>> print(f"{tx.bits(np.log(8)):.1f}")
+        3.0
     """
     return nats / math.log(2)
 
 
 def entropy(p: Float[ArrayLike, "*batch N"]) -> Float[Array, "*batch"]:
-    """`-sum p log p` along the last axis; NaN if traced input is not a distribution."""
+    """`-sum p log p` along the last axis; NaN if traced input is not a distribution.
+
+    Examples:
+        >>> print(f"{tx.bits(tx.entropy([0.5, 0.25, 0.25])):.4f}")
+        1.5000
+    """
     p = as_float(p)
     return _entropy(p, require_distribution("p", p))
 
@@ -39,8 +45,9 @@ def entropy(p: Float[ArrayLike, "*batch N"]) -> Float[Array, "*batch"]:
 def kl(p: Float[ArrayLike, "*batch N"], q: Float[ArrayLike, "*batch N"]) -> Float[Array, "*batch"]:
     """`sum p log(p / q)` along the last axis; `+inf` where `p` has mass and `q` has none.
 
-    >>> float(kl([0.6, 0.4, 0, 0], [0, 0.5, 0.5, 0]))
-    inf
+    Examples:
+        >>> print(f"{tx.kl([1, 0], [0.5, 0.5]):.4f}", tx.kl([0.5, 0.5], [1, 0]))
+        0.6931 inf
     """
     p, q = as_float(p), as_float(q)
     if p.shape[-1:] != q.shape[-1:]:
@@ -49,7 +56,12 @@ def kl(p: Float[ArrayLike, "*batch N"], q: Float[ArrayLike, "*batch N"]) -> Floa
 
 
 def mutual_information(joint: Float[ArrayLike, "X Y"]) -> Float[Array, ""]:
-    """`I(X;Y)` of a table of probabilities or counts; NaN if traced input is neither."""
+    """`Σ p(x, y) log(p(y|x) / p(y))` for a table of probabilities or counts; NaN if traced input is neither.
+
+    Examples:
+        >>> print(f"{tx.bits(tx.mutual_information([[5, 0], [0, 5]])):.4f}")
+        1.0000
+    """
     joint = as_table(joint)
     return _mutual_information(joint, require_table("joint", joint))
 

@@ -14,8 +14,9 @@ from telicjax.core.printing import AbstractSummary, describe
 class Status(enum.IntEnum):
     """The codes found in a result's `status`, from the best outcome to the worst.
 
-    >>> Status(3).name
-    'INFEASIBLE'
+    Examples:
+        >>> print(tx.Status(3).name)
+        INFEASIBLE
     """
 
     CONVERGED = 0
@@ -50,7 +51,7 @@ class AbstractResult(AbstractSummary):
         steps: the steps taken.
 
     Examples:
-        >>> print(AbstractResult(jnp.array(Status.STEP_LIMIT), jnp.array(0.25), jnp.array(10)))
+        >>> print(tx.AbstractResult(jnp.array(tx.Status.STEP_LIMIT), jnp.array(0.25), jnp.array(10)))
         AbstractResult: STEP_LIMIT after 10 steps, residual 0.25
           Raise max_steps, or loosen tolerance.
     """

@@ -4,9 +4,10 @@
 function is known by the operations that it performs today, and the values that it reads are arguments.
 """
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,6 +26,7 @@ from telicjax.core.sharding import evaluate
 _KEEP_LITERALS = {"pow", "power", "rem", "remainder", "floor_divide", "divmod"}
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule"}
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (jax.__file__, eqx.__file__, Path(__file__).parent))
+_UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _described: weakref.WeakKeyDictionary[Jaxpr, dict[bool, Hashable]] = weakref.WeakKeyDictionary()
 
 
@@ -71,18 +73,20 @@ class Traced(eqx.Module):
         return structure.unflatten([next(rest) if leaf is None else leaf for leaf in static])
 
 
-def traced(function: Callable, *examples: PyTree, differentiable: bool = True) -> Traced:
+def traced(function: Callable, *examples: PyTree, name: str = "", differentiable: bool = True) -> Traced:
     """The function as it behaves now. Call this outside the solver's `jit`, and pass the result in.
 
     The examples are trees of arrays or of `jax.ShapeDtypeStruct`s; their other leaves are fixed. Functions
     that differ only in the values that they read, or only in identity, compile once. Pass
     `differentiable=False` if no derivative will be taken, so that its derivative rules are never run.
+    `name` is what the user knows the function as, by which a failure to trace it is reported.
 
     >>> double, triple = (traced(lambda x: factor * x, jnp.ones(2)) for factor in (2.0, 3.0))
     >>> jax.tree.structure(double) == jax.tree.structure(triple), triple(jnp.ones(2)).tolist()
     (True, [3.0, 3.0])
     """
-    closed, output = _trace(function, examples)
+    with blaming(name):
+        closed, output = _trace(function, examples)
     numbers: dict[np.dtype, list[tuple[Var, Any]]] = {}
 
     def lift(atom: Any) -> Any:
@@ -108,6 +112,23 @@ def traced(function: Callable, *examples: PyTree, differentiable: bool = True) -
     )
 
 
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Report the usual slips in a user's function by its name. The original error stays as the cause."""
+    try:
+        yield
+    except (TypeError, IndexError, AttributeError) as error:
+        if not name:
+            raise
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, _UNTRACEABLE):
+            cause = (
+                "it is traced, so the values of its arguments are unknown. Use jnp.where in place of `if` "
+                "and of boolean indexing, jax.numpy in place of NumPy and math, and jnp.asarray(table)[index]"
+            )
+        raise TypeError(f"{name} failed: {cause}") from error
+
+
 def behavior_of(function: Callable, *examples: PyTree) -> Hashable:
     """A key that changes whenever the function does, or any value that it reads besides its arguments.
 
@@ -121,7 +142,7 @@ def behavior_of(function: Callable, *examples: PyTree) -> Hashable:
 def is_users(tree: PyTree) -> bool:
     """Whether a tree holds a function or module from outside telicjax and the libraries under it."""
 
-    def foreign(node: Any) -> bool:
+    def foreign(node: object) -> bool:
         owner = node if callable(node) and hasattr(node, "__qualname__") else type(node)
         ours = owner.__module__.split(".")[0] in ("telicjax", "equinox", "jax")
         return (callable(node) or isinstance(node, eqx.Module)) and not ours

@@ -1,7 +1,8 @@
 """The probability that a chain on environment × automaton ends well, in plain arithmetic.
 
-Unlike `paths`, this takes no logarithm, merges outcomes that lead to the same state, and moves whole rows of
-automaton states at once. It is many times faster, but underflows, so its caller checks the answer's size.
+Unlike a semiring of `backward`, this merges outcomes that lead to the same state, moves whole rows of
+automaton states at once, and has its own forward pass for the gradient. That is many times faster, but it
+underflows, so its caller checks the answer's size.
 
 Each loop carries the result of its first gather, which keeps XLA from repeating it inside the next ones.
 """

@@ -1,10 +1,10 @@
 """Quasi-Newton descent on the one loop, for a loss whose units are known."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.status import Status, verdict
 from telicjax.numerics.line_search import shortening, sufficient
@@ -23,14 +23,14 @@ class Point(NamedTuple):
     x: Float[Array, " N"]
     value: Float[Array, ""]
     gradient: Float[Array, " N"]
-    carry: Any
+    carry: PyTree
 
 
 class _Search(NamedTuple):
     """`record` is the value and the residual at the last progress, which was `idle` steps ago."""
 
     point: Point
-    curvature: Any
+    curvature: PyTree
     move: Float[Array, " N"]
     radius: Float[Array, ""]
     record: Float[Array, " 2"]
@@ -38,9 +38,9 @@ class _Search(NamedTuple):
 
 
 def descend(
-    evaluate: Callable[[Array, Any], tuple[Array, Array, Any]],
+    evaluate: Callable[[Array, PyTree], tuple[Array, Array, PyTree]],
     start: Float[Array, " N"],
-    carry: Any = None,
+    carry: PyTree = None,
     *,
     tolerance: ArrayLike | None = None,
     max_steps: ArrayLike,

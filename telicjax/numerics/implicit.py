@@ -1,7 +1,7 @@
 """The one implicit-differentiation rule: derivatives of a solution come from its optimality condition."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -29,9 +29,9 @@ class Rule(NamedTuple):
             derivative then needs no linear solve (the envelope theorem), and its second is still exact.
     """
 
-    condition: Callable[[Any, Any], Any]
-    solve: Callable[[Callable[[Any], Any], Any, Any, Any], Any]
-    read: Callable[[Any, Any], Any] = _solution_itself
+    condition: Callable[[PyTree, PyTree], PyTree]
+    solve: Callable[[Callable[[PyTree], PyTree], PyTree, PyTree, PyTree], PyTree]
+    read: Callable[[PyTree, PyTree], PyTree] = _solution_itself
     stationary: bool = False
 
 
@@ -46,7 +46,7 @@ def implicit[Value](
 ) -> Value:
     """Return `value`, which is `rule.read(solution, args)`, with its derivatives of every order in `args`.
 
-    Nothing is computed unless a derivative is asked for. An infeasible lane has zero derivative. Any other
+    Nothing is computed unless a derivative is asked for. An infeasible lane has zero derivative. PyTree other
     unsolved lane has NaN, or zero with `on_failure="zero"`.
     """
     if on_failure not in ("nan", "zero"):
@@ -61,12 +61,16 @@ def detach[Value](tree: Value) -> Value:
 
 
 @eqx.filter_custom_jvp
-def _attach(value: Any, solution: Any, args: Any, status: Array, *, rule: Rule, on_failure: OnFailure) -> Any:
+def _attach(
+    value: PyTree, solution: PyTree, args: PyTree, status: Array, *, rule: Rule, on_failure: OnFailure
+) -> PyTree:
     return value
 
 
 @_attach.def_jvp
-def _attach_jvp(primals: tuple, tangents: tuple, *, rule: Rule, on_failure: OnFailure) -> tuple[Any, Any]:
+def _attach_jvp(
+    primals: tuple, tangents: tuple, *, rule: Rule, on_failure: OnFailure
+) -> tuple[PyTree, PyTree]:
     value, solution, args, status = primals
     solved = status == Status.CONVERGED
     silent = (status == Status.INFEASIBLE) | (~solved & (on_failure == "zero"))

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.status import RUNNING, Status
 
@@ -56,7 +56,7 @@ def converge[State](
     )
     start = Outcome(state, status.astype(jnp.int32), jnp.full((), jnp.inf, residual.dtype), jnp.int32(0))
 
-    def advance(fixed: Any, outcome: Outcome) -> Outcome:
+    def advance(fixed: PyTree, outcome: Outcome) -> Outcome:
         constants, limit = fixed
         state, residual, status = eqx.combine(constants, structure)(outcome.state)
         steps = outcome.steps + 1
@@ -74,25 +74,25 @@ class _Axis(NamedTuple):
     """One enclosing `vmap`: its size, and for each input whether it is mapped."""
 
     size: int
-    mapped: Any
+    mapped: PyTree
 
 
 def _runner(advance: Callable, axes: tuple[_Axis, ...], work: int) -> Callable:
     """The loop under the given `vmap`s. Each further one adds an axis, so nested maps share one pool."""
 
     @custom_vmap
-    def run(inputs: Any) -> Outcome:
+    def run(inputs: PyTree) -> Outcome:
         return _run_pool(advance, axes, work, inputs) if axes else _run_alone(advance, *inputs)
 
     @run.def_vmap
-    def _(size: int, mapped: list, inputs: Any) -> tuple[Outcome, Any]:
+    def _(size: int, mapped: list, inputs: PyTree) -> tuple[Outcome, PyTree]:
         outcome = _runner(advance, (_Axis(size, mapped[0]), *axes), work)(inputs)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return run
 
 
-def _run_alone(advance: Callable, fixed: Any, start: Outcome) -> Outcome:
+def _run_alone(advance: Callable, fixed: PyTree, start: Outcome) -> Outcome:
     return jax.lax.while_loop(lambda now: now.status == RUNNING, lambda now: advance(fixed, now), start)
 
 
@@ -107,12 +107,12 @@ def _pool_width(lanes: int, elements: int) -> int:
     return max(1, min(lanes, most // elements, max(lanes // 16, least // elements)))
 
 
-def _run_pool(advance: Callable, axes: tuple[_Axis, ...], work: int, inputs: Any) -> Outcome:
+def _run_pool(advance: Callable, axes: tuple[_Axis, ...], work: int, inputs: PyTree) -> Outcome:
     sizes = tuple(axis.size for axis in axes)
     lanes = math.prod(sizes)
     masks = [axis.mapped for axis in axes]
 
-    def fetch(lane: Array) -> Any:
+    def fetch(lane: Array) -> PyTree:
         index = jnp.unravel_index(lane, sizes)
         return jax.tree.map(
             lambda leaf, *mapped: leaf[tuple(i for i, used in zip(index, mapped, strict=True) if used)],

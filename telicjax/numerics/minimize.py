@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import require, require_within
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
 from telicjax.core.tracing import Traced, traced
@@ -20,6 +18,7 @@ from telicjax.numerics.linear.dense import solve_dense
 from telicjax.numerics.linear.krylov import solve_symmetric
 from telicjax.numerics.loop import Outcome
 from telicjax.numerics.refine import refine
+from telicjax.numerics.settings import Settings
 
 _DIRECT_SIZE = 64
 
@@ -30,6 +29,10 @@ class Minimum(AbstractResult):
     Attributes:
         params: where the objective is least, shaped like the start.
         value: the objective there.
+
+    Examples:
+        >>> print(f"{tx.minimize(lambda x, a: jnp.exp(x) - a * x, 0.0, 2.0).value:.4f}")  # 2 - 2 log 2
+        0.6137
     """
 
     params: PyTree
@@ -37,7 +40,7 @@ class Minimum(AbstractResult):
 
 
 def minimize(
-    objective: Callable[[Any, Any], Float[Array, ""]],
+    objective: Callable[[PyTree, PyTree], Float[Array, ""]],
     start: PyTree,
     args: PyTree = None,
     *,
@@ -54,39 +57,37 @@ def minimize(
         tolerance: the largest gradient allowed, in the objective's units. By default the search goes on until
             rounding the parameters accounts for the gradient, which means the same in any units. That test
             takes second derivatives of the objective.
+
+    Examples:
+        >>> print(f"{tx.minimize(lambda x, a: jnp.exp(x) - a * x, 0.0, 2.0).params:.4f}")  # log 2
+        0.6931
     """
-    if tolerance is not None:
-        require(lambda _, t: t > 0, tolerance, message="tolerance must be positive")
-    require_within("max_steps", max_steps, 0, 2**31 - 1)
+    settings = Settings.of(tolerance, max_steps, on_failure)
     start, args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, (start, args))
-    tolerance = None if tolerance is None else jnp.asarray(tolerance)
     params, rest = eqx.partition(start, eqx.is_inexact_array)
     if not any(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError("start holds no floating-point array to optimize")
-    function = traced(lambda params: objective(eqx.combine(params, rest), args), params)
+    function = traced(
+        lambda params: objective(eqx.combine(params, rest), args), params, name="objective(params, args)"
+    )
     if getattr(function.output, "shape", None) != ():
         raise ValueError(f"objective must return one number, not {function.output}")
-    found = _minimize(function, params, tolerance, jnp.asarray(max_steps), on_failure)
+    found = _minimize(function, params, settings)
     return dataclasses.replace(found, params=eqx.combine(found.params, rest))
 
 
 @jit
-def _minimize(
-    objective: Traced, start: PyTree, tolerance: Any, max_steps: Array, on_failure: OnFailure
-) -> Minimum:
+def _minimize(objective: Traced, start: PyTree, settings: Settings) -> Minimum:
     flat, unravel = ravel_pytree(start)
     loss = eqx.Partial(lambda objective, x: objective(unravel(x)), objective)
-    frozen = detach(loss)
-    if tolerance is None:
-        outcome = refine(lambda *_: (frozen, None), flat, max_steps=max_steps)
+    frozen, limits = detach(loss), {"max_steps": settings.max_steps, "valid": settings.valid}
+    if settings.tolerance is None:
+        outcome = refine(lambda *_: (frozen, None), flat, **limits)
     else:
         outcome = descend(
-            lambda x, _: (*jax.value_and_grad(frozen)(x), None),
-            flat,
-            tolerance=tolerance,
-            max_steps=max_steps,
+            lambda x, _: (*jax.value_and_grad(frozen)(x), None), flat, tolerance=settings.tolerance, **limits
         )
-    best, value = at_minimum(loss, outcome, on_failure)
+    best, value = at_minimum(loss, outcome, settings.on_failure)
     return Minimum(*outcome[1:], unravel(best), value)
 
 
@@ -101,6 +102,6 @@ def at_minimum(
     return best, implicit(rule, point.value, point.x, loss, status=status, on_failure=on_failure)
 
 
-def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *_: Any) -> Array:
+def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *_: object) -> Array:
     """The `Rule.solve` at a minimum: by conjugate gradients for many unknowns, and NaN if they fail."""
     return solve_dense(hessian, rhs) if rhs.size <= _DIRECT_SIZE else solve_symmetric(hessian, rhs)

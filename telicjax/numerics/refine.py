@@ -1,12 +1,12 @@
 """Descents to a minimum in unknown units: each is rescaled by the curvature where the last one ended."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from telicjax.core.status import Status, verdict
 from telicjax.numerics.descent import Point, descend
@@ -51,9 +51,9 @@ class _Round(NamedTuple):
 
 
 def refine(
-    loss_at: Callable[[Array, Any], tuple[Callable[[Array], Array], Any]],
+    loss_at: Callable[[Array, PyTree], tuple[Callable[[Array], Array], PyTree]],
     start: Float[Array, " N"],
-    carry: Any = None,
+    carry: PyTree = None,
     *,
     max_steps: ArrayLike,
     valid: ArrayLike = True,
@@ -65,7 +65,7 @@ def refine(
     """
     eps = float(jnp.finfo(start.dtype).eps)
 
-    def evaluate(x: Array, carry: Any) -> Point:
+    def evaluate(x: Array, carry: PyTree) -> Point:
         loss, carry = loss_at(x, carry)
         value, gradient = jax.value_and_grad(loss)(x)
         return Point(x, value.astype(x.dtype), gradient, carry)

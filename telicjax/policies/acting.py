@@ -8,42 +8,25 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from telicjax.core.checks import as_float, require_count, require_shape
-from telicjax.core.random import thresholds
-from telicjax.policies.distributions import AbstractCategorical, Categorical, Normal, TableRow
-from telicjax.policies.gaussian import GaussianPolicy
-from telicjax.policies.tabular import TabularPolicy
+from telicjax.policies.base import AbstractPolicy
+from telicjax.policies.distributions import AbstractCategorical, Categorical, Distribution
+from telicjax.policies.tabular import Table, TabularPolicy
 from telicjax.worlds.environment import Environment
+from telicjax.worlds.simulator import Simulator
 
 ActionSpace = int | tuple[int, ...]
 """A number of actions, or the shape of a continuous one."""
-
-
-class AbstractPolicy(eqx.Module):
-    """A policy that can be rolled out. One with a memory also defines `start` and `update`.
-
-    In a finite environment the observation is the state's index.
-    """
-
-    @abc.abstractmethod
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> Any:
-        """The distribution of the next action: a `Categorical`, a `Normal`, or any with their methods."""
-
-    def start(self, observation: PyTree) -> PyTree:
-        """The memory once the first observation is seen."""
-        return None
-
-    def update(self, memory: PyTree, observation: PyTree, action: Array, next_observation: PyTree) -> PyTree:
-        """The memory after one more step."""
-        return memory
+PolicyLike = AbstractPolicy | Callable[[PyTree], Any]
+"""A policy, or any function from an observation to logits or a distribution."""
 
 
 class AbstractConditionedPolicy(AbstractPolicy):
     """Sorts the history into `n_contexts` classes; an inner policy sees `(class, observation)`."""
 
-    policy: eqx.AbstractVar[Any]
+    policy: eqx.AbstractVar[PolicyLike]
     n_contexts: eqx.AbstractVar[int]
 
     @abc.abstractmethod
@@ -58,7 +41,7 @@ class AbstractConditionedPolicy(AbstractPolicy):
     def context(self, record: PyTree) -> Int[Array, ""]:
         """The history's class."""
 
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> Any:
+    def __call__(self, observation: PyTree, memory: PyTree = None) -> Distribution:
         record, inner = self.start(observation) if memory is None else memory
         return as_policy(self.policy)((self.context(record), observation), inner)
 
@@ -73,14 +56,12 @@ class AbstractConditionedPolicy(AbstractPolicy):
         return new, as_policy(self.policy).update(inner, before, action, after)
 
 
-def as_policy(policy: Any) -> AbstractPolicy:
-    """Accept also a table, a `GaussianPolicy`, and any function from an observation to logits."""
+def as_policy(policy: PolicyLike) -> AbstractPolicy:
+    """The policy in the form that is quickest to call."""
+    if isinstance(policy, TabularPolicy):
+        return Table(policy.log_probs)
     if isinstance(policy, AbstractPolicy):
         return policy
-    if isinstance(policy, TabularPolicy):
-        return _Table(policy.log_probs)
-    if isinstance(policy, GaussianPolicy):
-        return _Constant(Normal(policy.mean, policy.log_scale))
     if not callable(policy):
         raise TypeError(
             f"policy must be a policy or a function of the observation, not {type(policy).__name__}"
@@ -88,10 +69,14 @@ def as_policy(policy: Any) -> AbstractPolicy:
     return _Function(policy)
 
 
-def tabulate(policy: Any, *shape: int) -> TabularPolicy:
+def tabulate(policy: PolicyLike, *shape: int) -> TabularPolicy:
     """A policy without memory as a table over `S` states, or over `C, S` contexts and states.
 
     The table is differentiable in the policy, so a network can be used wherever a table can.
+
+    Examples:
+        >>> print(tx.tabulate(lambda state: jnp.log(jnp.array([1.0, state])), 4).probs[3].round(2))
+        [0.25 0.75]
     """
     if isinstance(policy, TabularPolicy):
         require_shape("policy", policy.logits, (*shape, "A"))
@@ -104,7 +89,9 @@ def tabulate(policy: Any, *shape: int) -> TabularPolicy:
     return TabularPolicy(rows.reshape(*shape, -1))
 
 
-def acting_in(policy: Any, env: Any, decisions: int, contexts: tuple[int, ...] = ()) -> AbstractPolicy:
+def acting_in(
+    policy: PolicyLike, env: Environment | Simulator | None, decisions: int, contexts: tuple[int, ...] = ()
+) -> AbstractPolicy:
     """The policy kept to legal actions, and as a table if that has fewer rows than there are decisions."""
     if not isinstance(env, Environment):
         return as_policy(policy)
@@ -116,9 +103,11 @@ def acting_in(policy: Any, env: Any, decisions: int, contexts: tuple[int, ...] =
         math.prod(shape) > decisions or _has_memory(as_policy(policy), len(shape))
     ):
         return _Legal(as_policy(policy), env.legal)
+    if isinstance(policy, TabularPolicy) and policy.logits.ndim == 3 and not contexts:
+        raise ValueError("policy has a table for each goal; pick one with policy.for_goal(goal)")
     table = tabulate(policy, *shape)
     require_actions("policy", table.logits.shape[-1], env.n_actions, "the environment")
-    return _Table(table.log_probs_within(env.legal))
+    return Table(table.log_probs_within(env.legal))
 
 
 def require_actions(name: str, found: ActionSpace, wanted: ActionSpace, owner: str) -> None:
@@ -140,42 +129,16 @@ def _has_memory(policy: AbstractPolicy, parts: int) -> bool:
     )
 
 
-def _log_probs(choice: Any) -> Array:
+def _log_probs(choice: Distribution) -> Array:
     if not isinstance(choice, AbstractCategorical):
         raise ValueError("policy must choose among numbered actions in a finite environment")
     return choice.log_probs
 
 
-class _Table(AbstractPolicy):
-    log_probs: Float[Array, "*C S A"]
-    edges: Float[Array, "*C S A"]
-
-    def __init__(self, log_probs: Float[Array, "*C S A"]) -> None:
-        self.log_probs, self.edges = log_probs, thresholds(jnp.exp(jax.lax.stop_gradient(log_probs)))
-
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> TableRow:
-        index, (*shape, size) = list(map(jnp.asarray, jax.tree.leaves(observation))), self.log_probs.shape
-        if len(index) != len(shape) or any(i.ndim or i.dtype.kind not in "iu" for i in index):
-            raise ValueError(f"policy is a table of shape {[*shape, size]}, which the observation must index")
-        row, inside = jnp.int32(0), True
-        for i, length in zip(index, shape, strict=True):
-            row, inside = row * length + i.astype(jnp.int32), inside & (i >= 0) & (i < length)
-        return TableRow(  # pyright: ignore[reportCallIssue]
-            self.log_probs.reshape(-1, size), self.edges.reshape(-1, size), jnp.where(inside, row, -1)
-        )
-
-
-class _Constant(AbstractPolicy):
-    choice: Normal
-
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> Normal:
-        return self.choice
-
-
 class _Function(AbstractPolicy):
     function: Callable[[PyTree], Any]
 
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> Any:
+    def __call__(self, observation: PyTree, memory: PyTree = None) -> Distribution:
         output = self.function(observation)
         if hasattr(output, "log_prob"):
             return output

@@ -2,16 +2,25 @@
 
 import abc
 import math
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from telicjax.core.arrays import UNROLLED, entry
 from telicjax.core.information import relative_entropy
 from telicjax.core.logspace import log_normalize
 from telicjax.core.random import draw, pick
+
+
+class Distribution(Protocol):
+    """What a rollout needs of the distribution that a policy returns."""
+
+    def sample(self, key: PRNGKeyArray) -> PyTree: ...
+    def log_prob(self, action: PyTree) -> Float[Array, ""]: ...
+    def divergence(self, other: Any) -> Float[Array, ""]: ...
 
 
 class AbstractCategorical(eqx.Module):
@@ -42,7 +51,12 @@ class AbstractCategorical(eqx.Module):
 
 
 class Categorical(AbstractCategorical):
-    """A choice among `A` actions, given normalized log-probabilities; `from_logits` normalizes."""
+    """A choice among `A` actions, given normalized log-probabilities; `from_logits` normalizes.
+
+    Examples:
+        >>> print(tx.Categorical.from_logits(jnp.log(jnp.array([1.0, 3.0]))).probs.round(2))
+        [0.25 0.75]
+    """
 
     log_probs: Float[Array, " A"]
 
@@ -79,7 +93,12 @@ class TableRow(AbstractCategorical):
 
 
 class Normal(eqx.Module):
-    """An action of independent Gaussian components, given their means and log standard deviations."""
+    """An action of independent Gaussian components, given their means and log standard deviations.
+
+    Examples:
+        >>> print(f"{tx.Normal(jnp.zeros(1), jnp.zeros(1)).log_prob(jnp.zeros(1)):.4f}")  # -log √(2π)
+        -0.9189
+    """
 
     mean: Float[Array, "*D"]
     log_scale: Float[Array, "*D"]

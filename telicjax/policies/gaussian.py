@@ -2,22 +2,23 @@
 
 import math
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from telicjax.core.checks import Valid, as_float, require, require_finite, require_shape
+from telicjax.policies.base import AbstractPolicy
 from telicjax.policies.distributions import Normal
 
 
-class GaussianPolicy(eqx.Module):
+class GaussianPolicy(AbstractPolicy):
     """Actions drawn from `N(mean, scale²)` whatever the state, independently in each dimension.
 
     The scale is stored as its logarithm, so that any update keeps it positive.
 
-    >>> float(GaussianPolicy(1.0, 1.0).divergence(GaussianPolicy()))
-    0.5
+    Examples:
+        >>> print(tx.GaussianPolicy(1.0, 1.0).divergence(tx.GaussianPolicy()))
+        0.5
     """
 
     mean: Float[Array, "*D"]
@@ -30,6 +31,9 @@ class GaussianPolicy(eqx.Module):
         self.log_scale = jnp.broadcast_to(jnp.log(scale), self.mean.shape)
         self.valid()
 
+    def __call__(self, observation: PyTree = None, memory: PyTree = None) -> Normal:
+        return Normal(self.mean, self.log_scale)
+
     @property
     def scale(self) -> Float[Array, "*D"]:
         """The standard deviation."""
@@ -37,7 +41,7 @@ class GaussianPolicy(eqx.Module):
 
     def divergence(self, other: "GaussianPolicy") -> Float[Array, ""]:
         """`KL(self || other)` of one action."""
-        return Normal(self.mean, self.log_scale).divergence(Normal(other.mean, other.log_scale))
+        return self().divergence(other())
 
     def valid(self) -> Valid:
         """Whether traced values pass the checks that concrete ones passed on construction."""

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
 from telicjax.numerics.linear.dense import matmul
-from telicjax.policies.acting import AbstractPolicy
+from telicjax.policies.base import AbstractPolicy
 from telicjax.policies.distributions import Categorical, Normal
 
 # A small last layer makes a new policy nearly uniform, or nearly a standard normal.
@@ -25,8 +25,9 @@ class MLPPolicy(AbstractPolicy):
     for an observation in several parts, such as `(context, state)`, give one size per part. `encode` is a
     fixed function applied to the observation first, such as from a state to its coordinates.
 
-    >>> MLPPolicy(157, 4, key=jax.random.key(0))(jnp.int32(3)).probs.shape
-    (4,)
+    Examples:
+        >>> print(tx.MLPPolicy(157, 2, key=jax.random.key(0))(3).probs.round(1))  # nearly uniform at first
+        [0.5 0.5]
     """
 
     layers: tuple["_Layer", ...]
@@ -61,6 +62,11 @@ class RecurrentPolicy(AbstractPolicy):
     """A gated recurrent network of `width` units, which remembers past observations and actions.
 
     The other arguments are those of `MLPPolicy`.
+
+    Examples:
+        >>> policy = tx.RecurrentPolicy(157, 2, key=jax.random.key(0))
+        >>> print(policy(3, policy.start(3)).probs.round(1))
+        [0.5 0.5]
     """
 
     seen: "_Layer"

@@ -1,46 +1,78 @@
 """Sampled episodes of any policy, in a finite environment or a simulator, and their probabilities."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from telicjax.core.arrays import entry
-from telicjax.core.checks import require_count, require_key
+from telicjax.core.checks import require, require_count, require_index, require_key
+from telicjax.core.logspace import normalize
 from telicjax.core.random import pick, threefry_key, thresholds, uniforms
 from telicjax.core.sharding import jit
 from telicjax.core.tracing import traced
 from telicjax.numerics.implicit import detach
-from telicjax.policies.acting import ActionSpace, acting_in, require_actions
-from telicjax.policies.distributions import AbstractCategorical
+from telicjax.policies.acting import ActionSpace, PolicyLike, acting_in, require_actions
+from telicjax.policies.distributions import AbstractCategorical, Distribution
 from telicjax.policies.scores import policy_score
 from telicjax.policies.snapshots import decide, snapshot
+from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.rollouts import Rollouts
 from telicjax.worlds.simulator import Simulator
+from telicjax.worlds.tasks import TaskFamily
 
 MAX_DECISIONS = 2**30
 World = Environment | Simulator
 _KEY = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
 
 
-def rollout(policy: Any, env: World, horizon: int, *, key: PRNGKeyArray, n_samples: int = 1024) -> Rollouts:
-    """Sample episodes of up to `horizon` actions. Only their `log_probs` have a derivative, in the policy.
+def rollout(
+    policy: PolicyLike,
+    env: World | TaskFamily,
+    horizon: int,
+    *,
+    key: PRNGKeyArray,
+    n_samples: int = 1024,
+    goal: ArrayLike | None = None,
+) -> Rollouts:
+    """Sample episodes of up to `horizon` actions from `P_π` (Amir et al., Eq. 4).
 
-    `policy` is a `TabularPolicy`, an `AbstractPolicy`, or any function from an observation to logits.
+    `policy` is an `AbstractPolicy`, or any function from an observation to logits. Only the episodes'
+    `log_probs` have a derivative, in the policy.
 
-    >>> from telicjax import GridWorld, TabularPolicy
-    >>> env = GridWorld.rooms(1, 1).environment
-    >>> rollout(TabularPolicy.uniform(25, 4), env, 10, key=jax.random.key(0), n_samples=3).states.shape
-    (3, 11)
+    With the index of a `goal`, a goal-conditioned table acts for that goal. `env` may then be a `TaskFamily`:
+    episodes start from `p(s|g)` outside the goal's terminal states, and end on reaching one.
+
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("..").environment)
+        >>> policy = tx.TabularPolicy.from_probs(np.eye(4)[[[3, 3], [1, 1]]])  # west for goal 0, east for 1
+        >>> print(tx.rollout(policy, tasks, 3, key=jax.random.key(0), goal=1).states[0])
+        [0 1 1 1]
     """
+    if isinstance(env, TaskFamily):
+        env = _task(env, goal)
+    if goal is not None and isinstance(policy, TabularPolicy) and policy.logits.ndim == 3:
+        policy = policy.for_goal(goal)
     sizes = require_sampling(env, horizon, n_samples)
     stage = Stage(env)
     policy = snapshot(policy, stage.observation)
     return _rollout(policy, stage.world(policy), *sizes, require_key(key))
+
+
+def _task(tasks: TaskFamily, goal: ArrayLike | None) -> Environment:
+    if goal is None:
+        raise ValueError("goal must give the index of one of the task family's goals")
+    valid, env = require_index("goal", goal, tasks.n_goals), tasks.environment
+    terminal = tasks.terminal[goal]
+    starts = jnp.where(terminal, 0, tasks.weights[goal])
+    require(lambda _, p: p.sum() > 0, starts, message="the goal has no weight outside its terminal states")
+    initial, done = jnp.where(valid, normalize(starts), jnp.nan), env.done | terminal[env.successors]
+    return Environment(env.successors, env.probs, initial, done=done, legal=tasks.allowed[goal])
 
 
 class Stage:
@@ -50,12 +82,18 @@ class Stage:
         self._env = env
         self._state = self.observation = jax.ShapeDtypeStruct((), jnp.int32)
         if isinstance(env, Simulator):
-            self._reset = traced(lambda key: jax.tree.map(jnp.asarray, env.reset(key)), _KEY)
+            self._reset = traced(
+                lambda key: jax.tree.map(jnp.asarray, env.reset(key)), _KEY, name="reset(key)"
+            )
             observe, self._state = env.observe or (lambda state: state), self._reset.output
-            self._observe = traced(lambda state: jax.tree.map(jnp.asarray, observe(state)), self._state)
+            self._observe = traced(
+                lambda state: jax.tree.map(jnp.asarray, observe(state)), self._state, name="observe(state)"
+            )
             self.observation = self._observe.output
+            if not jax.tree.leaves(self.observation):
+                raise ValueError("reset and observe must return arrays, but there is nothing to observe")
 
-    def world(self, policy: Any) -> World:
+    def world(self, policy: PolicyLike) -> World:
         """The environment as compiled code takes it, for a snapshot of a policy."""
         env = self._env
         if isinstance(env, Environment):
@@ -66,10 +104,12 @@ class Stage:
             alike = all(isinstance(x, tuple) and math.prod(x) == 1 for x in (found, wanted))
             require_actions("policy", wanted if alike else found, wanted, "the environment")
         action = _first_decision(policy, env, self.observation)[1]
-        step = traced(eqx.Partial(_checked_step, env.step), _KEY, self._state, action)
+        step = traced(
+            eqx.Partial(_checked_step, env.step), _KEY, self._state, action, name="step(key, state, action)"
+        )
         return Simulator(self._reset, step, self._observe)
 
-    def episode(self, policy: Any, horizon: int) -> Rollouts:
+    def episode(self, policy: PolicyLike, horizon: int) -> Rollouts:
         """The shapes of one episode."""
 
         def over(steps: int, tree: PyTree) -> PyTree:
@@ -81,7 +121,7 @@ class Stage:
         return Rollouts(states, observations, over(horizon, action), over(horizon, flag), flag, log_prob)
 
 
-def action_space(policy: Any, env: World | None, observation: PyTree) -> ActionSpace:
+def action_space(policy: PolicyLike, env: World | None, observation: PyTree) -> ActionSpace:
     """That of a snapshot of a policy, given the shapes of an observation."""
     choice, action, _ = _first_decision(policy, env, observation)
     if isinstance(choice, AbstractCategorical):
@@ -89,12 +129,16 @@ def action_space(policy: Any, env: World | None, observation: PyTree) -> ActionS
     return sum((leaf.shape for leaf in jax.tree.leaves(action)), ())
 
 
-def _first_decision(policy: Any, env: World | None, observation: PyTree) -> tuple[Any, PyTree, Any]:
+def _first_decision(
+    policy: PolicyLike, env: World | None, observation: PyTree
+) -> tuple[Distribution, PyTree, PyTree]:
     return eqx.filter_eval_shape(_decide, policy, env if isinstance(env, Environment) else None, observation)
 
 
 @jit
-def _decide(policy: Any, env: Environment | None, observation: PyTree) -> tuple[Any, PyTree, Array]:
+def _decide(
+    policy: PolicyLike, env: Environment | None, observation: PyTree
+) -> tuple[Distribution, PyTree, Array]:
     return decide(acting_in(policy, env, 0), observation)
 
 
@@ -109,28 +153,28 @@ def require_sampling(env: World, horizon: int, n_samples: int, least: int = 1) -
 
 
 @jit
-def _rollout(policy: Any, env: World, horizon: int, n_samples: int, key: PRNGKeyArray) -> Rollouts:
+def _rollout(policy: PolicyLike, env: World, horizon: int, n_samples: int, key: PRNGKeyArray) -> Rollouts:
     rollouts = simulate(policy, env, horizon, n_samples, key)
     log_probs = rollouts.log_probs + policy_score(policy, env, rollouts)
     return eqx.tree_at(lambda r: r.log_probs, rollouts, log_probs)
 
 
-def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray) -> Rollouts:
+def simulate(policy: PolicyLike, env: World, horizon: int, size: int, key: PRNGKeyArray) -> Rollouts:
     """Episodes that carry no derivative, from a `snapshot` of a policy in a `Stage`'s world."""
     world_key, action_key = jax.random.split(threefry_key(key))
     actor = acting_in(detach(policy), env, horizon * size)
     finite = isinstance(env, Environment)
-    (reset, move, observe), luck = (
+    (reset, move, observe), world_noise = (
         _finite(detach(env), world_key, (horizon + 1, size))
         if finite
         else ((env.reset, env.step, cast(Any, env.observe)), jax.random.split(world_key, (horizon + 1, size)))
     )
 
-    def begin(luck: Any) -> tuple:
-        observation = observe(state := reset(luck))
+    def begin(world_noise: Array) -> tuple:
+        observation = observe(state := reset(world_noise))
         return state, observation, actor.start(observation)
 
-    first = jax.vmap(begin)(luck[0])
+    first = jax.vmap(begin)(world_noise[0])
     one = jax.tree.map(lambda leaf: leaf[0], first[1:])
     example = eqx.filter_eval_shape(actor, *one)
     dtype = jax.eval_shape(lambda: (choice := actor(*one)).log_prob(choice.sample(key))).dtype
@@ -143,11 +187,11 @@ def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray
     )
 
     def step(carry: tuple, inputs: tuple) -> tuple[tuple, tuple]:
-        (state, observation, memory, running, log_prob), (noise, luck) = carry, inputs
+        (state, observation, memory, running, log_prob), (noise, world_noise) = carry, inputs
         choice = actor(observation, memory)
         action = choice.quantile(noise) if numbered else choice.sample(noise)
         action = jax.tree.map(lambda leaf: jnp.where(running, leaf, jnp.zeros_like(leaf)), action)
-        arrival, done = move(luck, state, action)
+        arrival, done = move(world_noise, state, action)
         arrival = jax.tree.map(
             lambda new, old: jnp.where(running, new.astype(old.dtype), old), arrival, state
         )
@@ -157,7 +201,7 @@ def simulate(policy: Any, env: World, horizon: int, size: int, key: PRNGKeyArray
         return (arrival, seen, memory, running & ~done, log_prob), (arrival, action, running)
 
     start = (*first, jnp.ones(size, bool), jnp.zeros(size, dtype))
-    (*_, running, log_probs), steps = jax.lax.scan(jax.vmap(step), start, (noise, luck[1:]))
+    (*_, running, log_probs), steps = jax.lax.scan(jax.vmap(step), start, (noise, world_noise[1:]))
     states = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first[0], steps[0])
     states, actions, mask = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), (states, *steps[1:]))
     # An action of probability 0 is drawn only where the policy offers no other.
@@ -178,20 +222,22 @@ def _constant_jvp(primals: tuple, tangents: tuple) -> tuple:
 
 
 def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
-    """One episode's `reset`, `step` and `observe`, and the luck that the first two take at each time."""
+    """One episode's `reset`, `step` and `observe`, and the noise that the first two take at each time."""
     _, actions, slots = env.probs.shape
     starts, outcomes = thresholds(env.initial), thresholds(env.probs)
 
-    def move(luck: Array, state: Array, action: Array) -> tuple[Array, Array]:
+    def move(world_noise: Array, state: Array, action: Array) -> tuple[Array, Array]:
         pair = state * actions + action
-        outcome = pair * slots + pick(outcomes, pair, luck)
+        outcome = pair * slots + pick(outcomes, pair, world_noise)
         return entry(env.successors, outcome), entry(env.done, outcome)
 
-    luck = uniforms(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
-    return (lambda luck: pick(starts, 0, luck), move, lambda state: state), jnp.broadcast_to(luck, shape)
+    world_noise = uniforms(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
+    return (lambda world_noise: pick(starts, 0, world_noise), move, lambda state: state), jnp.broadcast_to(
+        world_noise, shape
+    )
 
 
-def _checked_step(step: Any, key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
+def _checked_step(step: Callable, key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
     outcome = step(key, state, action)
     if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != 1:
         raise ValueError("step must return (next state, done), where done is one boolean")

@@ -1,22 +1,27 @@
 """The probability of given episodes under a policy, whose derivatives make sampled gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from telicjax.core.boundary import undefined_slope
 from telicjax.core.logspace import normalize, safe_log
 from telicjax.numerics.implicit import detach
-from telicjax.policies.acting import acting_in
+from telicjax.policies.acting import PolicyLike, acting_in
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.rollouts import Rollouts
+from telicjax.worlds.simulator import Simulator
 
 
-def replay(measure: Callable[..., Array], policies: Sequence[Any], env: Any, rollouts: Rollouts) -> Array:
+def replay(
+    measure: Callable[..., Array],
+    policies: Sequence[PolicyLike],
+    env: Environment | Simulator | None,
+    rollouts: Rollouts,
+) -> Array:
     """Each episode's sum over its steps of `measure(actions, *the policies' distributions)`."""
     actors = [acting_in(policy, env, rollouts.mask.size) for policy in policies]
     seen, actions, mask = jax.tree.map(
@@ -39,17 +44,21 @@ def replay(measure: Callable[..., Array], policies: Sequence[Any], env: Any, rol
     )[1].sum(0)
 
 
-def log_probability(policy: Any, env: Any, rollouts: Rollouts) -> Float[Array, " N"]:
+def log_probability(
+    policy: PolicyLike, env: Environment | Simulator | None, rollouts: Rollouts
+) -> Float[Array, " N"]:
     """The log-probability that the policy gives each episode's actions."""
     return replay(lambda action, choice: choice.log_prob(action), [policy], env, rollouts)
 
 
-def policy_score(policy: Any, env: Any, rollouts: Rollouts) -> Float[Array, " N"]:
+def policy_score(
+    policy: PolicyLike, env: Environment | Simulator | None, rollouts: Rollouts
+) -> Float[Array, " N"]:
     """Zeros, with the derivatives of `log_probability` in the policy. Only a derivative costs anything."""
     return _score(policy, (detach(env), rollouts), function=log_probability)
 
 
-def environment_score(env: Any, rollouts: Rollouts) -> Float[Array, " N"] | float:
+def environment_score(env: Environment | Simulator | None, rollouts: Rollouts) -> Float[Array, " N"] | float:
     """The same for a finite environment's probabilities."""
     return _score(env, (rollouts,), function=_log_chance) if isinstance(env, Environment) else 0.0
 
@@ -67,7 +76,7 @@ def _log_chance(env: Environment, rollouts: Rollouts) -> Array:
 
 
 @eqx.filter_custom_jvp
-def _score(varied: Any, fixed: tuple, *, function: Callable) -> Array:
+def _score(varied: PyTree, fixed: tuple, *, function: Callable) -> Array:
     return jnp.zeros_like(fixed[-1].log_probs)
 
 

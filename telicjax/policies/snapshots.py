@@ -1,7 +1,6 @@
 """Policies that run a user's code, traced so that compiled rollouts see the values that it reads today."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from telicjax.core.tracing import Traced, is_users, traced
-from telicjax.policies.acting import AbstractConditionedPolicy, AbstractPolicy, as_policy
+from telicjax.policies.acting import AbstractConditionedPolicy, PolicyLike, as_policy
+from telicjax.policies.base import AbstractPolicy
+from telicjax.policies.distributions import Distribution
 
 
-def snapshot(policy: Any, observation: PyTree) -> Any:
+def snapshot(policy: PyTree, observation: PyTree) -> PyTree:
     """The policy as it acts now on observations shaped like this one, with no code of the user's in it."""
     if not runs_users_code(policy):
         return policy
@@ -20,7 +21,7 @@ def snapshot(policy: Any, observation: PyTree) -> Any:
     return build(parameters)
 
 
-def parametrized(policy: Any, observation: PyTree) -> tuple[PyTree, Callable[[PyTree], Any]]:
+def parametrized(policy: PyTree, observation: PyTree) -> tuple[PyTree, Callable[[PyTree], AbstractPolicy]]:
     """The arrays that a policy can learn, laid out like it, and the way from such arrays to a `snapshot`."""
     parameters, fixed = eqx.partition(policy, _learnable(policy))
     if not runs_users_code(policy):
@@ -31,7 +32,7 @@ def parametrized(policy: Any, observation: PyTree) -> tuple[PyTree, Callable[[Py
         inner, build = parametrized(policy.policy, seen)
         action = eqx.filter_eval_shape(lambda p, seen: decide(as_policy(build(p)), seen)[1], inner, seen)
         first = traced(policy.first_record, observation)
-        later = traced(policy.next_record, first.output, observation, action, observation)
+        later = traced(policy.next_record, first.output, observation, action, observation, name="policy")
         methods = first, later, traced(policy.context, first.output)
         return parameters, eqx.Partial(_conditioned, build, methods, policy.n_contexts)
 
@@ -40,7 +41,7 @@ def parametrized(policy: Any, observation: PyTree) -> tuple[PyTree, Callable[[Py
             output = getattr(as_policy(eqx.combine(parameters, fixed)), name)(*args)
             return output if name == "__call__" else jax.tree.map(jnp.asarray, output)
 
-        return traced(call, parameters, *examples)
+        return traced(call, parameters, *examples, name="policy" if name == "__call__" else f"policy.{name}")
 
     start = method("start", observation)
     choose = method("__call__", observation, start.output)
@@ -49,7 +50,7 @@ def parametrized(policy: Any, observation: PyTree) -> tuple[PyTree, Callable[[Py
     return parameters, eqx.Partial(_Snapshot, (start, choose, update))
 
 
-def decide(policy: AbstractPolicy, observation: PyTree) -> tuple[Any, PyTree, Array]:
+def decide(policy: AbstractPolicy, observation: PyTree) -> tuple[Distribution, PyTree, Array]:
     """A first choice, an action and its log-probability, for their shapes."""
     choice = policy(observation, policy.start(observation))
     action = choice.sample(jax.random.key(0))
@@ -64,7 +65,7 @@ def runs_users_code(tree: PyTree) -> bool:
     )
 
 
-def _learnable(policy: Any) -> PyTree:
+def _learnable(policy: PyTree) -> PyTree:
     """Floating-point arrays, but not those that sort histories into contexts."""
     if isinstance(policy, AbstractConditionedPolicy):
         nothing = jax.tree.map(lambda _: False, policy)
@@ -79,7 +80,7 @@ class _Snapshot(AbstractPolicy):
     def __init__(self, methods: tuple[Traced, Traced, Traced], parameters: PyTree) -> None:
         self.methods, self.parameters = methods, jax.tree.leaves(parameters)
 
-    def __call__(self, observation: PyTree, memory: PyTree = None) -> Any:
+    def __call__(self, observation: PyTree, memory: PyTree = None) -> Distribution:
         memory = self.start(observation) if memory is None else memory
         return self.methods[1](self.parameters, observation, memory)
 
@@ -91,7 +92,7 @@ class _Snapshot(AbstractPolicy):
 
 
 class _ConditionedSnapshot(AbstractConditionedPolicy):
-    policy: Any
+    policy: PolicyLike
     methods: tuple[Traced, Traced, Traced]
     n_contexts: int = eqx.field(static=True)
 

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from telicjax.io.atomic import write_atomically
@@ -19,15 +20,27 @@ FORMAT_VERSION = 1
 
 
 def save_policy(policy: PyTree, path: str | Path, *, overwrite: bool = False) -> None:
-    """Write the arrays and numbers of any policy, each under its path in the tree."""
+    """Write the arrays and numbers of any policy, each under its path in the tree.
+
+    Examples:
+        >>> tx.save_policy(tx.GaussianPolicy(2.0), "policy.npz")
+        >>> print(np.load("policy.npz")["policy.mean"])
+        2.0
+    """
     arrays: dict[str, Any] = {name: np.asarray(leaf) for name, leaf in _named_leaves(policy).items()}
     content = io.BytesIO()
     np.savez(content, format_version=FORMAT_VERSION, kind=type(policy).__name__, **arrays)
     write_atomically(path, content.getbuffer(), overwrite=overwrite)
 
 
-def load_policy(path: str | Path, like: PyTree = None) -> Any:
-    """Read a policy. Any but a `TabularPolicy` needs `like`, a policy built the same way."""
+def load_policy(path: str | Path, like: PyTree = None) -> PyTree:
+    """Read a policy. Any but a `TabularPolicy` needs `like`, a policy built the same way.
+
+    Examples:
+        >>> tx.save_policy(tx.GaussianPolicy(2.0), "policy.npz")
+        >>> print(tx.load_policy("policy.npz", like=tx.GaussianPolicy()).mean)
+        2.0
+    """
     try:
         with Path(path).open("rb") as file:
             arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -49,7 +62,7 @@ def load_policy(path: str | Path, like: PyTree = None) -> Any:
                 f"in the file and {wanted.get(name, 'absent')} in like"
             )
 
-    def restore(place: Any, leaf: Any) -> Any:
+    def restore(place: KeyPath, leaf: PyTree) -> PyTree:
         if not eqx.is_array_like(leaf):
             return leaf
         saved = arrays[_name(place)]
@@ -58,7 +71,7 @@ def load_policy(path: str | Path, like: PyTree = None) -> Any:
     return jax.tree.map_with_path(restore, like)
 
 
-def _name(place: Any) -> str:
+def _name(place: KeyPath) -> str:
     return "policy" + "".join(f".{jax.tree_util.keystr((key,), simple=True)}" for key in place)
 
 

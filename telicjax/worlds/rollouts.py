@@ -6,10 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
+from telicjax.core.printing import AbstractSummary
 from telicjax.worlds.episodes import Episodes
 
 
-class Rollouts(eqx.Module):
+class Rollouts(AbstractSummary):
     """`N` episodes of up to `T` actions. A function of one episode gets them without the first axis.
 
     Attributes:
@@ -19,6 +20,12 @@ class Rollouts(eqx.Module):
         mask: the actions that were taken.
         done: whether the environment ended the episode, rather than the horizon.
         log_probs: the log-probability of each episode's actions; NaN if traced input was invalid.
+
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
+        >>> episodes = tx.rollout(policy, env, 2, key=jax.random.key(0))
+        >>> print(episodes.states.shape, f"{jnp.exp(episodes.log_probs[0]):.4f}")
+        (1024, 3) 0.0625
     """
 
     states: PyTree[Shaped[Array, "N T+1 ..."]]

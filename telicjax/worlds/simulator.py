@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
 from telicjax.numerics.loop import choose
@@ -21,11 +21,15 @@ class Simulator(eqx.Module):
         action_space: the number of actions, or the shape of a continuous one. If it is given, a policy that
             acts otherwise is refused.
 
-    >>> walk = Simulator(lambda key: jnp.zeros(1), lambda key, x, move: (x + move, False))
+    Examples:
+        >>> walk = tx.Simulator(lambda key: 0.0, lambda key, x, move: (x + move, False))
+        >>> ends = tx.rollout(tx.GaussianPolicy(1.0), walk, 4, key=jax.random.key(0)).states[:, -1]
+        >>> print(round(ends.mean()), round(ends.std()))
+        4 2
     """
 
     reset: Callable[[PRNGKeyArray], PyTree]
-    step: Callable[[PRNGKeyArray, PyTree, Array], tuple[PyTree, Any]]
+    step: Callable[[PRNGKeyArray, PyTree, Array], tuple[PyTree, ArrayLike]]
     observe: Callable[[PyTree], PyTree] | None = None
     action_space: int | tuple[int, ...] | None = eqx.field(default=None, static=True)
 
@@ -65,7 +69,12 @@ def _gymnax_reset(env: Any, params: Any, key: PRNGKeyArray) -> GymnaxState:
 
 
 def _gymnax_step(
-    env: Any, params: Any, actions: Any, key: PRNGKeyArray, state: GymnaxState, action: Array
+    env: Any,
+    params: Any,
+    actions: int | tuple[int, ...] | None,
+    key: PRNGKeyArray,
+    state: GymnaxState,
+    action: Array,
 ) -> tuple:
     action = action.reshape(actions) if isinstance(actions, tuple) else action
     # `env.step` replaces the last state of an episode with the first of the next, but wrappers need it.

@@ -143,3 +143,21 @@ def test_episodes_from_an_rbg_key_do_not_depend_on_other_lanes(kind):
     found = ends(keys)
     np.testing.assert_allclose(ends(keys[::-1])[::-1], found)
     np.testing.assert_allclose(np.cov(found), 3 * np.eye(4), atol=0.5)
+
+
+def test_a_goal_conditioned_table_is_rolled_out_for_its_goal():
+    tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("....", slip=0.2).environment)
+    policy = tx.TabularPolicy(np.random.default_rng(0).normal(size=(4, 4, 4)) + np.array([0, 1, 0, 0]))
+    assert isinstance(policy, tx.AbstractPolicy)
+    np.testing.assert_allclose(policy((3, 1)).probs, policy.probs[3, 1])
+    episodes = tx.rollout(policy, tasks, 400, key=jax.random.key(0), n_samples=4000, goal=3)
+    assert episodes.done.all() and np.all(episodes.states[:, -1] == 3)
+    error = episodes.lengths.std() / np.sqrt(4000)
+    assert abs(episodes.lengths.mean() + tx.policy_values(policy, tasks)[3, :3].mean()) < 4 * error
+    for env, goal, message in (
+        (tasks, None, "goal must"),
+        (tasks, 4, "goal must"),
+        (tasks.environment, None, "for_goal"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            tx.rollout(policy, env, 2, key=jax.random.key(0), goal=goal)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +49,7 @@ def triangle(rows: Float[Array, "N K"]) -> Float[Array, "K K"]:
     return jnp.linalg.qr(jnp.pad(rows, ((0, max(rows.shape[1] - len(rows), 0)), (0, 0))), mode="r")
 
 
-def solve_dense(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: Any) -> PyTree:
+def solve_dense(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: object) -> PyTree:
     """A `Rule.solve` for few unknowns. A singular Jacobian gives the least-norm answer.
 
     The Jacobian is scaled to a unit diagonal first, so that its rank does not depend on the unknowns' units.

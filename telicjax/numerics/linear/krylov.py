@@ -1,7 +1,6 @@
 """Matrix-free linear solves, for systems too large to write down. A solve that fails gives NaN."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ def _identity(x: Array) -> Array:
     return x
 
 
-def solve_matrix_free(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: Any) -> PyTree:
+def solve_matrix_free(jacobian: Callable[[PyTree], PyTree], rhs: PyTree, *_: object) -> PyTree:
     """A `Rule.solve` for many unknowns, whose Jacobian need not be symmetric."""
     flat, unravel = ravel_pytree(rhs)
     solve = stabilized_biconjugate_gradients

@@ -13,7 +13,8 @@ from scipy.sparse.csgraph import shortest_path
 
 from telicjax.core.logspace import logsumexp, safe_divide
 from telicjax.core.status import verdict
-from telicjax.numerics.loop import converge
+from telicjax.numerics import training
+from telicjax.numerics.training import Assessment, Optimizer
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.studies.runtime.maps import move_graph
 from telicjax.telic.experiences.finite import FiniteExperiences
@@ -28,8 +29,6 @@ from telicjax.worlds.environment import Environment
 LEARNERS = ["telic", "reward", "normalized reward", "log-probability"]
 OPTIMIZERS = ["SGD", "Adam"]
 _ATTEMPTS = 200
-# Adam's usual 1e-8 would swamp the reward gradient of a rare event, and so weaken that baseline.
-_ADAM = optax.scale_by_adam(eps=1e-15)
 
 
 def draw_locations(env: Environment, config: Any, rng: np.random.Generator) -> Int[np.ndarray, "2 locations"]:
@@ -78,7 +77,7 @@ def train(
     def phase(logits: Array, task: tuple[Automaton, PRNGKeyArray]) -> tuple[Array, dict[str, Array]]:
         automaton, key = task
 
-        def objective(logits: Array, step: Array) -> tuple[Array, Array]:
+        def loss(logits: Array, step: Array) -> tuple[Array, Array]:
             policy = TabularPolicy(logits[automaton.remaining[:, 0]])
             log_chance = estimate = TemporalExperiences(policy, env, automaton, horizon).log_probability[0]
             if sampled:
@@ -91,23 +90,21 @@ def train(
                     n_samples=config.episodes,
                 ).samples
                 estimate = logsumexp(jnp.where(batch.features[:, 0] > 0, batch.log_probs, -jnp.inf))
-            return _objectives(estimate, config.target)[learner], jnp.exp(log_chance)
+            return -_objectives(estimate, config.target)[learner], jnp.exp(log_chance)
 
-        def update(state: tuple) -> tuple[tuple, Array, Array]:
-            logits, memory, step, first = state
-            gradient, chance = jax.grad(objective, has_aux=True)(logits, step)
+        def assess(logits: Array, _: None, step: Array) -> Assessment[None]:
+            (value, chance), gradient = jax.value_and_grad(loss, has_aux=True)(logits, step)
             unit = safe_divide(gradient, jnp.abs(gradient).max())
             unit = safe_divide(unit, jnp.linalg.norm(unit))
             gradient = jnp.where(learner == LEARNERS.index("normalized reward"), unit, gradient)
-            scaled, memory = _ADAM.update(gradient, memory)
-            done = chance >= config.criterion
-            logits += jnp.where(done, 0, rate * jnp.where(adam, jnp.asarray(scaled), gradient))
-            return (logits, memory, step + 1, jnp.where(step == 0, chance, first)), chance, verdict(done)
+            status = verdict(chance >= config.criterion)
+            return Assessment(value, gradient, lambda x: loss(x, step)[0], status, chance, None)
 
-        start = (logits, _ADAM.init(logits), jnp.int32(0), jnp.zeros((), logits.dtype))
-        outcome = converge(update, start, max_steps=config.updates)
-        updates = jnp.where(outcome.status == 0, outcome.steps - 1, config.updates)
-        return outcome.state[0], {"updates": updates, "first_chance": outcome.state[3]}
+        # Adam's usual 1e-8 would swamp the reward gradient of a rare event, and so weaken that baseline.
+        scaling = optax.conditionally_transform(optax.scale_by_adam(eps=1e-15), lambda _: adam)
+        optimizer = Optimizer(optax.chain(scaling, optax.scale(-rate)), logits)
+        end = training.train(assess, logits, optimizer, None, jnp.zeros(()), length=config.updates + 1)
+        return end.parameters, {"updates": end.trips - 1, "first_chance": end.history[0]}
 
     blank = jnp.zeros((config.locations + 1, *env.legal.shape))
     return jax.lax.scan(phase, blank, (phases, jax.random.split(key)))[1]

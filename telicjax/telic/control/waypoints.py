@@ -19,13 +19,14 @@ from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.linear.dense import einsum, matmul
 from telicjax.numerics.loop import Outcome, choose, converge
 from telicjax.numerics.parameters import as_parameters, finite, flatten
+from telicjax.numerics.settings import Settings
 from telicjax.numerics.training import Optimizer
 from telicjax.telic.control.policy_search import nearest_policy
 from telicjax.telic.control.solver.family import CurrentExperiences, Family
 from telicjax.telic.control.solver.programs import n_features_of
 from telicjax.telic.experiences.base import AbstractExperiences, Standard
 from telicjax.telic.goals import as_experiences
-from telicjax.telic.learning.goal_design import train
+from telicjax.telic.learning.goal_design import train_goal
 from telicjax.telic.state import TelicState
 
 # The largest step is smoothed into a norm of this order, which exceeds it by under 4% for ten steps.
@@ -223,7 +224,9 @@ def _place(
 
     if optimizer is None:
         optimizer = Optimizer(optax.adam(optax.cosine_decay_schedule(0.02, steps, 0.01)), strides)
-    learned = train(largest, strides, optimizer, None, *options)
+    learned = train_goal(
+        largest, strides, optimizer, None, steps, Settings.of(options[0], steps, on_failure, valid=options[1])
+    )
     centres, (points, divergences, statuses) = chain(learned.goal)
     # A step that failed makes every later one invalid, so the first failure is the cause.
     cause = statuses[jnp.argmax(statuses != 0)]

@@ -7,10 +7,10 @@ from jaxtyping import Array
 from telicjax.core.checks import require_count, require_shape
 from telicjax.core.logspace import logsumexp, safe_log
 from telicjax.core.sharding import jit
-from telicjax.mdp.paths import Weights, log_path_sum
+from telicjax.mdp.paths import Weights, edges_first, policy_paths
+from telicjax.mdp.recursions import log_path_sum
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.experiences.finite import FiniteExperiences
-from telicjax.telic.experiences.markov import edges_first, policy_paths
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -19,6 +19,11 @@ def arrival_experiences(policy: TabularPolicy, tasks: TaskFamily, horizon: int) 
 
     Goals and starts are drawn from `p(g, s)`, and starting at the goal counts as arriving. A telic distance
     in this feature is the same as it would be over whole episodes.
+
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("..").environment)
+        >>> print(tx.arrival_experiences(tx.TabularPolicy.uniform(2, 2, 4), tasks, 1).moments.round(4))
+        [0.625]
     """
     require_shape("policy", policy.logits, tasks.allowed.shape)
     return _arrival(policy, tasks, require_count("horizon", horizon, 0))

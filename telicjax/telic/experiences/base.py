@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import Valid, as_float
 from telicjax.core.information import Cumulants
@@ -75,6 +75,16 @@ class AbstractExperiences(eqx.Module):
 
     A new kind needs only `log_partition` and `divergence`. The other methods have general versions, which
     a kind may replace with faster or better conditioned ones.
+
+    Examples:
+        >>> class Gaussian(tx.AbstractExperiences):
+        ...     mean: float
+        ...     def log_partition(self, multipliers):
+        ...         return jnp.sum(self.mean * multipliers + multipliers**2 / 2)
+        ...     def divergence(self, other):
+        ...         return (self.mean - other.mean) ** 2 / 2
+        >>> print(f"{tx.telic_distance(Gaussian(0.0), tx.TelicState(lower=2)):.4f}")
+        2.0000
     """
 
     @abc.abstractmethod
@@ -144,42 +154,55 @@ class AbstractExperiences(eqx.Module):
         return True
 
 
-class TiltedExperiences(AbstractExperiences):
+class AbstractTilted(AbstractExperiences):
+    """A kind that stays its own kind when tilted, by keeping the sum of the multipliers in `tilt`."""
+
+    tilt: eqx.AbstractVar[Float[Array, " K"] | None]
+
+    def tilted(self, multipliers: Float[Array, " K"]) -> Self:
+        return accumulated(lambda e: e.tilt, self, as_float(multipliers))
+
+
+class TiltedExperiences(AbstractTilted):
     """`Q exp(λ·f) / Z(λ)` for any `Q` with a `log_partition`."""
 
-    base: Any
-    multipliers: Float[Array, " K"]
+    base: AbstractExperiences
+    tilt: Float[Array, " K"]
 
     @property
     def n_features(self) -> int:
-        return len(self.multipliers)
+        return len(self.tilt)
 
     def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
-        return self.base.log_partition(self.multipliers + multipliers) - self.base.log_partition(
-            self.multipliers
-        )
+        return self.base.log_partition(self.tilt + multipliers) - self.base.log_partition(self.tilt)
 
-    def divergence(self, other: Any) -> Float[Array, ""]:
+    def divergence(self, other: AbstractExperiences) -> Float[Array, ""]:
         """`KL(self || other)`, where `other` is the base or another tilt of it."""
-        theirs = other.multipliers if isinstance(other, TiltedExperiences) else self.multipliers * 0
-        base = other.base if isinstance(other, TiltedExperiences) else other
-        if type(base) is not type(self.base):
+        other = other if isinstance(other, TiltedExperiences) else TiltedExperiences(other, 0 * self.tilt)
+        if type(other.base) is not type(self.base):
             raise ValueError("other must be these experiences' base, or another tilt of it")
-        value = self.log_partition(theirs - self.multipliers) + matmul(
-            self.multipliers - theirs, self.moments
-        )
-        return jnp.where(eqx.tree_equal(base, self.base), value, jnp.nan)
-
-    def tilted(self, multipliers: Float[Array, " K"]) -> "TiltedExperiences":
-        return TiltedExperiences(self.base, self.multipliers + multipliers)
+        value = self.log_partition(other.tilt - self.tilt) + matmul(self.tilt - other.tilt, self.moments)
+        return jnp.where(eqx.tree_equal(other.base, self.base), value, jnp.nan)
 
 
-def precision_of(experiences: Any) -> Any:
+def accumulated[Tree](field: Callable[[Tree], Array | None], tree: Tree, term: Array) -> Tree:
+    """The tree with the term added to a field, in which `None` stands for 0."""
+    total = term if (old := field(tree)) is None else old + term
+    return eqx.tree_at(field, tree, total, is_leaf=lambda node: node is None)
+
+
+def require_experiences(value: object, name: str = "experiences") -> None:
+    """Raise unless the value is of some kind of experiences."""
+    if not hasattr(value, "log_partition"):
+        raise TypeError(f"{name} needs a log_partition method, which {type(value).__name__} lacks")
+
+
+def precision_of(experiences: PyTree) -> jnp.dtype:
     """The floating type that the experiences' arrays promote to."""
     return jnp.result_type(float, *filter(eqx.is_inexact_array, jax.tree.leaves(experiences)))
 
 
-def behavior_of_kind(experiences: Any, size: int) -> Hashable:
+def behavior_of_kind(experiences: AbstractExperiences, size: int) -> Hashable:
     """What tells a user's own kind, as it behaves today, from the one that was compiled."""
     kind = experiences
     while kind is not None and type(kind).__module__.startswith("telicjax."):

@@ -20,13 +20,14 @@ from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_density, ga
 
 
 class BanditExperiences(AbstractExperiences):
-    """Independent pulls with fixed probabilities of choosing each arm. The one feature is the number of wins.
+    """Independent pulls with fixed odds of each arm (Amir et al., Eq. 13). The feature is the number of wins.
 
     Attributes:
         pull: one pull, as the outcomes (arm 0, loss), (arm 0, win), (arm 1, loss) and so on.
 
-    >>> BanditExperiences([0.5, 0.5], Bandit([0.75, 0.25], horizon=10)).moments.round(3).tolist()
-    [5.0]
+    Examples:
+        >>> print(tx.BanditExperiences([0.5, 0.5], tx.Bandit([0.75, 0.25], horizon=10)).moments.round(3))
+        [5.]
     """
 
     pull: FiniteExperiences
@@ -74,13 +75,14 @@ class BanditExperiences(AbstractExperiences):
 
 
 class WalkExperiences(AbstractExperiences):
-    """The paths of a Gaussian walk. Each feature is the event of ending in one of the walk's regions.
+    """The paths of a Gaussian walk (Amir et al., Eq. 24). Each feature is ending in one of its regions.
 
     `divergence` is over whole paths, and so is `horizon` times that of one step.
 
-    >>> walk = GaussianWalk([[0.0, math.inf]], horizon=30)
-    >>> round(float(WalkExperiences(GaussianPolicy(), walk).moments[0]), 5)
-    0.5
+    Examples:
+        >>> walk = tx.GaussianWalk([[0.0, np.inf]], horizon=30)
+        >>> print(tx.WalkExperiences(tx.GaussianPolicy(), walk).moments.round(4))
+        [0.5]
     """
 
     policy: GaussianPolicy

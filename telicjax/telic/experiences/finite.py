@@ -22,7 +22,7 @@ from telicjax.telic.experiences.base import (
     from_heaviest,
     resolution_of,
 )
-from telicjax.telic.experiences.listed import draw, estimated_cumulants, exact_cumulants
+from telicjax.telic.experiences.listed import estimated_cumulants, exact_cumulants, subsample
 
 # Log-probabilities from a long sum in float32 miss a total of 1 by more than probabilities do.
 _SUM_TOLERANCE = 1e-2
@@ -35,6 +35,11 @@ class FiniteExperiences(AbstractExperiences):
     """`N` experiences with their log-probabilities and `K` features each; `[N]` features mean `K = 1`.
 
     The probabilities must sum to 1 within 1% and are renormalized. `-inf` is an experience that never occurs.
+
+    Examples:
+        >>> coin = tx.FiniteExperiences(jnp.log(jnp.array([0.25, 0.75])), jnp.array([0.0, 1.0]))
+        >>> print(coin.moments.round(4))
+        [0.75]
     """
 
     log_probs: Float[Array, " N"]
@@ -163,7 +168,7 @@ class _LongList(AbstractExperiences):
 
     def sketch(self) -> FiniteExperiences:
         given = self.given
-        drawn, masses = draw(jnp.exp(given.log_probs), min(len(given.log_probs) // _SKETCH_SIZE, 32))
+        drawn, masses = subsample(jnp.exp(given.log_probs), min(len(given.log_probs) // _SKETCH_SIZE, 32))
         few = given._with(safe_log(masses), given.features[drawn], given._log_total)
         return _in_units(few, self.offset, self.scale)
 

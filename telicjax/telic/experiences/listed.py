@@ -62,14 +62,14 @@ def estimated_cumulants(
 ) -> Cumulants:
     """The exact value and mean, with the covariance of one outcome in `stride`, drawn by tilted weight."""
     peak, weights = _tilt(log_weights, features, multipliers)
-    drawn, masses = draw(weights, stride)
+    drawn, masses = subsample(weights, stride)
     total = masses.sum()
     # XLA's product of one row with a tall matrix is single-threaded, where this sum is not.
     mean = jnp.sum(weights[:, None] * features, 0) / total
     return Cumulants(peak + jnp.log(total), mean, _scatter(masses, features[drawn], mean) / total)
 
 
-def draw(weights: Float[Array, " N"], stride: int) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+def subsample(weights: Float[Array, " N"], stride: int) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
     """One outcome from each group of `stride`, in proportion to weight, and the groups' total weights.
 
     A heavy outcome is nearly sure to be drawn, so estimates err by `sqrt(stride / N)` however uneven the

@@ -1,7 +1,5 @@
 """The trajectories of a tabular policy in a finite environment, handled exactly without listing them."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,25 +11,26 @@ from telicjax.core.checks import (
     Valid,
     as_float,
     is_traced,
-    require,
     require_count,
     require_finite,
     require_shape,
 )
 from telicjax.core.information import Cumulants
-from telicjax.core.logspace import normalize
 from telicjax.core.sharding import jit
 from telicjax.mdp.moments import quick_cumulants
-from telicjax.mdp.paths import Paths, Weights, log_path_sum, path_cumulants
+from telicjax.mdp.paths import Paths, Weights, edges_first, policy_paths
+from telicjax.mdp.recursions import backward, log_path_sum, path_cumulants
+from telicjax.mdp.semirings import Reachable
 from telicjax.numerics.linear.compensated import Pair
 from telicjax.numerics.linear.dense import matmul, square_root
 from telicjax.numerics.loop import when
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.experiences.base import (
-    AbstractExperiences,
+    AbstractTilted,
     Precise,
     Refined,
     Standard,
+    accumulated,
     exponents,
     feature_units,
     precision_of,
@@ -43,8 +42,8 @@ from telicjax.worlds.environment import Environment
 _ONE_PASS_FEATURES = 5
 
 
-class MarkovExperiences(AbstractExperiences):
-    """Episodes of up to `horizon` actions, whose features are sums over their steps.
+class MarkovExperiences(AbstractTilted):
+    """Episodes of up to `horizon` actions (Amir et al., Eq. 4), whose features are sums over their steps.
 
     `features` is `[S, K]` for the state arrived at, `[S, A, K]` for the state and action, or `[S, A, S, K]`
     for the transition. With `per_successor=True` it is `[S, A, M, K]`, laid out like `env.successors`.
@@ -52,6 +51,11 @@ class MarkovExperiences(AbstractExperiences):
 
     Attributes:
         tilt: the multipliers by which the episodes have been reweighted, if they are a projection.
+
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S.").environment, tx.TabularPolicy.uniform(2, 4)
+        >>> print(tx.MarkovExperiences(policy, env, [[0], [1]], horizon=2).moments)  # 1/4 + 3/8
+        [0.625]
     """
 
     policy: TabularPolicy
@@ -72,7 +76,7 @@ class MarkovExperiences(AbstractExperiences):
         per_successor: bool = False,
     ) -> None:
         if not isinstance(policy, TabularPolicy):
-            raise TypeError(f"policy must be a TabularPolicy, not {type(policy).__name__}")
+            raise TypeError(f"policy must be a TabularPolicy, not {type(policy).__name__}; see tabulate")
         require_shape("policy", policy.logits, env.legal.shape)
         self.policy, self.env, self.tilt, self._bonus = policy, env, None, None
         self.features = _outcome_features(as_float(features), env, per_successor)
@@ -101,13 +105,9 @@ class MarkovExperiences(AbstractExperiences):
         return _divergence(self, other)
 
     def tilted(self, multipliers: Float[Array, " K"] | Refined) -> "MarkovExperiences":
-        tilt = multipliers.high if isinstance(multipliers, Refined) else as_float(multipliers)
         bonus = exponents(self._shifted(self._units()[0]), multipliers)
-        if self.tilt is not None and self._bonus is not None:
-            tilt, bonus = self.tilt + tilt, self._bonus + bonus
-        return eqx.tree_at(
-            lambda e: (e.tilt, e._bonus), self, (tilt, bonus), is_leaf=lambda node: node is None
-        )
+        tilted = super().tilted(multipliers.high if isinstance(multipliers, Refined) else multipliers)
+        return accumulated(lambda e: e._bonus, tilted, bonus)
 
     def standardized(self) -> Standard:
         offset, scale = self._units()
@@ -152,13 +152,9 @@ class MarkovExperiences(AbstractExperiences):
         return Precise(Pair(value, 0 * value), means[0, size] - value, means[0, :size], means[2, :size], root)
 
     def valid(self) -> Valid:
-        acts = require(
-            lambda xp, logits, legal: xp.any(legal & (logits > -xp.inf), axis=-1),
-            self.policy.logits,
-            self.env.legal,
-            message="policy gives probability 0 to every legal action of some state",
+        return (
+            self.policy.valid(self.env.legal) & self.env.valid() & require_finite("features", self.features)
         )
-        return self.policy.valid() & acts & self.env.valid() & require_finite("features", self.features)
 
     def _by_outcome(self, values: Array) -> Array:
         return values[self.env.successors] if values.ndim == 1 else values
@@ -199,23 +195,8 @@ class MarkovExperiences(AbstractExperiences):
             paths.successors[:slots], edges._replace(log=jnp.where(still, edges.log, jnp.nan)), paths.start
         )
 
-    def _log_normalizer(self) -> Any:
+    def _log_normalizer(self) -> Array | float:
         return 0.0 if self.tilt is None else log_path_sum(self._paths(None), self.horizon)
-
-
-def edges_first(values: Any, env: Environment) -> Array:
-    """Values per outcome, `[S, A, M]` or broadcastable to it, in the `[A × M, S]` layout of `Paths`."""
-    return jnp.broadcast_to(values, env.probs.shape).reshape(env.n_states, -1).T
-
-
-def policy_paths(
-    policy: TabularPolicy, env: Environment, bonus: Float[ArrayLike, "*outcomes"] = 0.0
-) -> Paths:
-    """The graph whose paths are the policy's episodes, each outcome's weight multiplied by `exp(bonus)`."""
-    log_scale = edges_first(policy.log_probs_within(env.legal)[..., None] + bonus, env)
-    edges = Weights.of(edges_first(normalize(env.probs), env), log_scale)
-    start = Weights.of(normalize(env.initial).astype(edges.log.dtype))
-    return Paths(edges_first(jnp.where(env.done, env.n_states, env.successors), env), edges, start)
 
 
 def _actions_share_outcomes(env: Environment) -> bool:
@@ -243,7 +224,7 @@ def _divergence(ours: MarkovExperiences, theirs: MarkovExperiences) -> Array:
     """The expected log-ratio of weights along a path, which is a directional derivative of the path sum."""
     p, q = ours._episodes(None), theirs._episodes(None)
 
-    def log_ratio(mine: Weights, other: Weights, differs: Any = False) -> tuple[Array, Array]:
+    def log_ratio(mine: Weights, other: Weights, differs: ArrayLike = False) -> tuple[Array, Array]:
         """The ratio where it is finite, and the weights with those where it is not removed."""
         escapes = (other.exact_log == -jnp.inf) | differs
         usable = (mine.exact_log > -jnp.inf) & ~escapes
@@ -258,18 +239,4 @@ def _divergence(ours: MarkovExperiences, theirs: MarkovExperiences) -> Array:
 
     log_total, expected = jax.jvp(total, (p.edges.log, p.start.log), (edge_ratio, start_ratio))
     value = expected - (0.0 if ours.tilt is None else log_total) + theirs._log_normalizer()
-    return jnp.where(_can_escape(p, edge_escapes, start_escapes, ours.horizon), jnp.inf, value)
-
-
-def _can_escape(paths: Paths, edges: Array, start: Array, horizon: int) -> Array:
-    """Whether some path of positive weight, however small, uses one of the marked edges or starts."""
-    possible = paths.edges.exact_log > -jnp.inf
-
-    def spread(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        steps, doomed, _ = carry
-        now = jnp.any(possible & (edges | jnp.append(doomed, False)[paths.successors]), axis=0)
-        return steps + 1, now, jnp.any(now != doomed)
-
-    first = (jnp.int32(0), jnp.zeros_like(start), jnp.any(possible & edges))
-    _, doomed, _ = jax.lax.while_loop(lambda carry: carry[2] & (carry[0] < horizon), spread, first)
-    return jnp.any((paths.start.exact_log > -jnp.inf) & (start | doomed))
+    return jnp.where(backward(Reachable(p, edge_escapes, start_escapes), ours.horizon), jnp.inf, value)

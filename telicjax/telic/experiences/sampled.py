@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import (
     Valid,
@@ -26,21 +25,24 @@ from telicjax.core.status import Status
 from telicjax.core.tracing import traced
 from telicjax.numerics.implicit import detach
 from telicjax.numerics.linear.dense import matmul
-from telicjax.policies.acting import AbstractConditionedPolicy, require_actions
+from telicjax.policies.acting import AbstractConditionedPolicy, PolicyLike, require_actions
+from telicjax.policies.distributions import Distribution
 from telicjax.policies.rollouts import Stage, World, action_space, require_sampling, simulate
 from telicjax.policies.scores import environment_score, log_probability, policy_score, replay
 from telicjax.policies.snapshots import runs_users_code, snapshot
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.telic.experiences.base import AbstractExperiences, Reliability, Standard
+from telicjax.telic.experiences.base import AbstractTilted, Reliability, Standard
 from telicjax.telic.experiences.finite import FiniteExperiences
-from telicjax.telic.temporal.automaton import Automaton, is_goals
+from telicjax.telic.temporal.automaton import Automaton, Goals, is_goals
 from telicjax.telic.temporal.policy import AutomatonPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.rollouts import Rollouts
 
+Features = Callable[[Rollouts], ArrayLike] | Goals | ArrayLike
 
-class SampledExperiences(AbstractExperiences):
-    """`n_samples` weighted episodes of a policy, which stand for its distribution over experiences.
+
+class SampledExperiences(AbstractTilted):
+    """`n_samples` weighted episodes of a policy, which stand for its distribution (Amir et al., Eq. 6).
 
     `features` is a function of one episode of `Rollouts` that returns `K` numbers, a temporal goal or a list
     of them, or in a finite environment an array as for `MarkovExperiences`. With a `proposal`, a policy that
@@ -57,9 +59,15 @@ class SampledExperiences(AbstractExperiences):
         log_weights: the log-ratio of each episode's probability under the policy to that.
         tilt: the multipliers by which the episodes have been reweighted, if they are a projection.
         groups: how many equal parts were drawn separately.
+
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
+        >>> sampled = tx.SampledExperiences(policy, env, tx.reach(2), 2, key=jax.random.key(0))
+        >>> print(abs(sampled.moments - 1 / 16) < 0.015)
+        [ True]
     """
 
-    policy: Any
+    policy: PyTree
     env: Environment | None
     rollouts: Rollouts
     features: Float[Array, "N K"]
@@ -70,14 +78,14 @@ class SampledExperiences(AbstractExperiences):
 
     def __init__(
         self,
-        policy: Any,
+        policy: PolicyLike,
         env: World,
-        features: Any,
+        features: Features,
         horizon: int,
         *,
         key: PRNGKeyArray,
         n_samples: int = 4096,
-        proposal: Any = None,
+        proposal: PolicyLike | None = None,
         min_effective: ArrayLike = 20.0,
     ) -> None:
         horizon, n_samples = require_sampling(env, horizon, n_samples, least=4)
@@ -92,7 +100,7 @@ class SampledExperiences(AbstractExperiences):
         if proposal is not None:
             _require_same_actions("proposal", proposal, self.policy, env, stage.observation)
         env = stage.world(self.policy)
-        features = of_episodes(features, stage, self.policy, horizon)
+        features = of_episodes("features", features, stage, self.policy, horizon)
         self.rollouts, self.features, self.log_weights = _draw(
             self.policy, proposal, env, features, horizon, n_samples, require_key(key)
         )
@@ -111,7 +119,7 @@ class SampledExperiences(AbstractExperiences):
         samples = FiniteExperiences(log_normalize(self.log_weights), self.features)
         return samples if self.tilt is None else samples.tilted(self.tilt)
 
-    def reweighted(self, policy: Any) -> "SampledExperiences":
+    def reweighted(self, policy: PolicyLike) -> "SampledExperiences":
         """The same episodes, weighted for a nearby policy of the same kind.
 
         Unlike new samples these vary smoothly with the policy, as line searches and finite differences need.
@@ -125,10 +133,6 @@ class SampledExperiences(AbstractExperiences):
 
     def standardized(self) -> Standard:
         return self.samples.standardized()
-
-    def tilted(self, multipliers: Float[Array, " K"]) -> "SampledExperiences":
-        tilt = as_float(multipliers) if self.tilt is None else self.tilt + multipliers
-        return eqx.tree_at(lambda e: e.tilt, self, tilt, is_leaf=lambda node: node is None)
 
     def divergence(self, other: "SampledExperiences") -> Float[Array, ""]:
         """`KL(self || other)`, estimated on these episodes. Both need the same environment and features."""
@@ -162,7 +166,7 @@ class SampledExperiences(AbstractExperiences):
         ) & require_finite("features", self.features)
 
 
-def as_features(features: Any, env: World) -> Callable[[Rollouts], Any]:
+def as_features(features: Features, env: World) -> Callable[[Rollouts], ArrayLike]:
     """A function of one episode, from any of the forms that `SampledExperiences` takes."""
     if is_goals(features):
         return Automaton(features, env)
@@ -176,29 +180,37 @@ def as_features(features: Any, env: World) -> Callable[[Rollouts], Any]:
     return eqx.Partial(_summed_over_steps, table)
 
 
-def of_episodes(function: Any, stage: Stage, policy: Any, horizon: int) -> Any:
+def of_episodes(name: str, function: PyTree, stage: Stage, policy: PolicyLike, horizon: int) -> PyTree:
     """A function of one episode as compiled code takes it."""
     if not runs_users_code(function):
         return function
-    return traced(lambda episode: jnp.asarray(function(episode)), stage.episode(policy, horizon))
+
+    def numbers(episode: Rollouts) -> Array:
+        if (values := function(episode)) is None or isinstance(values, dict):
+            raise ValueError(f"{name} must return a number or a list of them, not {type(values).__name__}")
+        return jnp.asarray(values)
+
+    return traced(numbers, stage.episode(policy, horizon), name=f"{name}(episode)")
 
 
-def remembering(policy: Any, features: Any) -> Any:
+def remembering(policy: PolicyLike, features: Features) -> PolicyLike:
     """A table with one more axis has the memory of the goals' automaton, as in `TemporalExperiences`."""
     if _has_contexts(policy) and isinstance(features, Automaton):
         return AutomatonPolicy(policy, features)  # pyright: ignore[reportCallIssue]
     return policy
 
 
-def _has_contexts(policy: Any) -> bool:
+def _has_contexts(policy: PolicyLike) -> bool:
     return isinstance(policy, TabularPolicy) and policy.logits.ndim == 3
 
 
-def _observation(rollouts: Rollouts) -> Any:
+def _observation(rollouts: Rollouts) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), rollouts.observations)
 
 
-def _require_same_actions(name: str, other: Any, policy: Any, env: World | None, observation: Any) -> None:
+def _require_same_actions(
+    name: str, other: PolicyLike, policy: PolicyLike, env: World | None, observation: PyTree
+) -> None:
     found, wanted = (action_space(p, env, observation) for p in (other, policy))
     require_actions(name, found, wanted, "the policy that is sampled")
 
@@ -215,7 +227,13 @@ def _effective(weights: Array) -> Array:
 
 @jit
 def _draw(
-    policy: Any, proposal: Any, env: World, features: Callable, horizon: int, size: int, key: PRNGKeyArray
+    policy: PolicyLike,
+    proposal: PolicyLike | None,
+    env: World,
+    features: Callable,
+    horizon: int,
+    size: int,
+    key: PRNGKeyArray,
 ) -> tuple[Rollouts, Array, Array]:
     if proposal is None:
         rollouts = simulate(policy, env, horizon, size, key)
@@ -242,7 +260,7 @@ def _draw(
 
 
 @jit
-def _reweighted(experiences: SampledExperiences, policy: Any) -> SampledExperiences:
+def _reweighted(experiences: SampledExperiences, policy: PolicyLike) -> SampledExperiences:
     old, env, rollouts = experiences.policy, experiences.env, experiences.rollouts
     _require_same_actions("policy", policy, old, env, _observation(rollouts))
     log_weights = (
@@ -253,7 +271,7 @@ def _reweighted(experiences: SampledExperiences, policy: Any) -> SampledExperien
 
 @jit
 def _divergence(ours: SampledExperiences, theirs: SampledExperiences) -> Array:
-    def step(action: Array, mine: Any, other: Any) -> Array:
+    def step(action: Array, mine: Distribution, other: Distribution) -> Array:
         # Averaging over the action exactly is less noisy, but a tilt changes how actions are distributed.
         return mine.divergence(other) if ours.tilt is None else mine.log_prob(action) - other.log_prob(action)
 

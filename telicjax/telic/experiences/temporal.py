@@ -1,20 +1,18 @@
 """The experiences of temporal goals, handled exactly on environment × automaton."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from telicjax.core.checks import Valid, as_float, is_traced, require, require_count, require_shape
+from telicjax.core.checks import Valid, is_traced, require_count, require_shape
 from telicjax.core.logspace import logsumexp, normalize
 from telicjax.core.sharding import jit
 from telicjax.mdp.absorption import Links, links_of
 from telicjax.numerics.linear.dense import matmul
-from telicjax.policies.acting import tabulate
+from telicjax.policies.acting import PolicyLike, tabulate
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.telic.experiences.base import AbstractExperiences, Standard
+from telicjax.telic.experiences.base import AbstractTilted, Standard
 from telicjax.telic.experiences.finite import FiniteExperiences
 from telicjax.telic.experiences.markov import MarkovExperiences
 from telicjax.telic.temporal.automaton import Automaton, Goals, as_automaton
@@ -23,7 +21,7 @@ from telicjax.telic.temporal.policy import AutomatonPolicy
 from telicjax.worlds.environment import Environment
 
 
-class TemporalExperiences(AbstractExperiences):
+class TemporalExperiences(AbstractTilted):
     """Episodes of up to `horizon` actions, with one feature per temporal goal: 1 if it holds, else 0.
 
     `goals` is a goal, a list of goals or their `Automaton`. `policy` has no memory (a `TabularPolicy` of
@@ -33,10 +31,10 @@ class TemporalExperiences(AbstractExperiences):
     Attributes:
         tilt: the multipliers by which the episodes have been reweighted, if they are a projection.
 
-    >>> from telicjax import GridWorld, reach
-    >>> env = GridWorld.from_text("S..").environment
-    >>> TemporalExperiences(TabularPolicy.uniform(3, 4), env, reach(2), horizon=2).moments.round(4).tolist()
-    [0.0625]
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
+        >>> print(tx.TemporalExperiences(policy, env, tx.reach(2), horizon=2).moments.round(4))
+        [0.0625]
     """
 
     policy: TabularPolicy
@@ -46,7 +44,9 @@ class TemporalExperiences(AbstractExperiences):
     links: Links | None
     horizon: int = eqx.field(static=True)
 
-    def __init__(self, policy: Any, env: Environment, goals: "Goals | Automaton", horizon: int) -> None:
+    def __init__(
+        self, policy: PolicyLike, env: Environment, goals: "Goals | Automaton", horizon: int
+    ) -> None:
         if not isinstance(env, Environment):
             raise TypeError(f"env must be an Environment, not {type(env).__name__}; see SampledExperiences")
         self.horizon = require_count("horizon", horizon, least=0)
@@ -75,10 +75,6 @@ class TemporalExperiences(AbstractExperiences):
     def standardized(self) -> Standard:
         return self.outcomes.standardized()._replace(counts=True)
 
-    def tilted(self, multipliers: Float[Array, " K"]) -> "TemporalExperiences":
-        tilt = as_float(multipliers) if self.tilt is None else self.tilt + multipliers
-        return eqx.tree_at(lambda e: e.tilt, self, tilt, is_leaf=lambda node: node is None)
-
     def divergence(self, other: "TemporalExperiences") -> Float[Array, ""]:
         if (
             not isinstance(other, TemporalExperiences)
@@ -88,16 +84,10 @@ class TemporalExperiences(AbstractExperiences):
         return _divergence(self, other)
 
     def valid(self) -> Valid:
-        acts = require(
-            lambda xp, logits, legal: xp.any(xp.broadcast_to(legal, logits.shape) & (logits > -xp.inf), -1),
-            self.policy.logits,
-            self.env.legal,
-            message="policy gives probability 0 to every legal action of some state",
-        )
-        return self.policy.valid() & acts & self.env.valid() & self.automaton.valid()
+        return self.policy.valid(self.env.legal) & self.env.valid() & self.automaton.valid()
 
 
-def _as_table(policy: Any, env: Environment, automaton: Automaton) -> TabularPolicy:
+def _as_table(policy: PolicyLike, env: Environment, automaton: Automaton) -> TabularPolicy:
     if isinstance(policy, AutomatonPolicy):
         same = eqx.tree_equal(policy.automaton, automaton)
         if not is_traced(same) and not same:

@@ -6,7 +6,7 @@ the state, they favor those that came nearest, as the cross-entropy method does.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,19 +19,25 @@ from telicjax.core.information import relative_entropy
 from telicjax.core.logspace import log_normalize, normalize, safe_divide, safe_log, weighted
 from telicjax.core.random import threefry_key
 from telicjax.core.sharding import jit
-from telicjax.core.status import AbstractResult, Status
+from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.numerics.linear.dense import matmul
-from telicjax.numerics.loop import choose
 from telicjax.numerics.parameters import strongly_typed
-from telicjax.numerics.training import Optimizer
+from telicjax.numerics.training import Assessment, Optimizer, train
+from telicjax.policies.base import AbstractPolicy
 from telicjax.policies.rollouts import Stage, World, require_sampling
 from telicjax.policies.scores import log_probability
 from telicjax.policies.snapshots import parametrized, snapshot
 from telicjax.telic.experiences.base import precision_of
 from telicjax.telic.experiences.finite import FiniteExperiences
-from telicjax.telic.experiences.sampled import SampledExperiences, as_features, of_episodes, remembering
+from telicjax.telic.experiences.sampled import (
+    Features,
+    SampledExperiences,
+    as_features,
+    of_episodes,
+    remembering,
+)
 from telicjax.telic.learning.evidence import Evidence, examine, margin_penalty
-from telicjax.telic.learning.gradient import NEAR, LearnedPolicy, on_this_batch
+from telicjax.telic.learning.gradient import NEAR, LearnedPolicy
 from telicjax.telic.projection.project import Projection, project
 from telicjax.telic.state import TelicState
 from telicjax.telic.temporal.automaton import Automaton
@@ -53,16 +59,24 @@ class AdaptedProposal(AbstractResult):
     Attributes:
         proposal: the last proposal.
         effective_samples: those of each batch, before each update and after the last.
+
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
+        >>> task = env, tx.reach(2), 2, tx.TelicState(0.5), optax.adam(0.3)
+        >>> counts = tx.adapt_proposal(policy, *task, key=jax.random.key(0), steps=20).effective_samples
+        >>> print(counts[-1] > 2 * counts[0])
+        True
     """
 
     proposal: PyTree
     effective_samples: Float[Array, " steps+1"]
+    _advice: ClassVar = {Status.TOO_FEW_SAMPLES: "Raise steps or n_samples, or give progress."}
 
 
 def learn_from_rollouts(
     policy: PyTree,
     env: World,
-    features: Any,
+    features: Features,
     horizon: int,
     state: TelicState,
     optimizer: optax.GradientTransformation,
@@ -73,7 +87,7 @@ def learn_from_rollouts(
     progress: Progress | None = None,
     tolerance: ArrayLike | None = None,
 ) -> LearnedPolicy:
-    """Descend the sampled telic distance, going on while samples are too few, where `learn_policy` stops.
+    """Descend the sampled telic distance (Amir et al., Eq. 8), going on even while samples are too few.
 
     The first four arguments are those of `SampledExperiences`. `progress` scores one episode, higher for
     nearer the state, and guides learning until the state is first seen; by default the features do, or the
@@ -83,6 +97,13 @@ def learn_from_rollouts(
     to be in it. Samples cannot show that of an equality or of a goal such as "always", which are met within
     0.002 nats a feature. With a `tolerance`, descent stops once the distance is shown to be within that.
     `residual` is an upper confidence bound on the distance.
+
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
+        >>> task = env, tx.reach(2), 2, tx.TelicState(0.5), optax.adam(0.3)
+        >>> learned = tx.learn_from_rollouts(policy, *task, key=jax.random.key(0), steps=50)
+        >>> print(learned.converged, learned.policy.probs[0, 1] * learned.policy.probs[1, 1] > 0.5)
+        True True
     """
     task = env, features, horizon, state, n_samples, progress
     policy, last, history, evidence, taken = _train(None, policy, task, optimizer, steps, tolerance, key)
@@ -94,7 +115,7 @@ def learn_from_rollouts(
 def adapt_proposal(
     policy: PyTree,
     env: World,
-    features: Any,
+    features: Features,
     horizon: int,
     state: TelicState,
     optimizer: optax.GradientTransformation,
@@ -108,7 +129,14 @@ def adapt_proposal(
     """Train a proposal toward the episodes that the policy's projection favors, leaving the policy as it is.
 
     The arguments are those of `learn_from_rollouts`. The proposal starts as `proposal`, or else as the
-    policy, and may have a memory that the policy lacks. It cannot change the environment's luck.
+    policy, and may have a memory that the policy lacks. It cannot change the environment's probabilities.
+
+    Examples:
+        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
+        >>> task = env, tx.reach(2), 2, tx.TelicState(0.5), optax.adam(0.3)
+        >>> adapted = tx.adapt_proposal(policy, *task, key=jax.random.key(0), steps=20)
+        >>> print(adapted.converged, adapted.proposal.probs[0].argmax())  # it heads east
+        True 1
     """
     task, start = (
         (env, features, horizon, state, n_samples, progress),
@@ -120,7 +148,7 @@ def adapt_proposal(
 
 class _Task(NamedTuple):
     env: World
-    features: Any
+    features: Callable[[Rollouts], Array]
     horizon: int
     state: TelicState
     n_samples: int
@@ -139,9 +167,9 @@ def _train(
     policy: PyTree,
     given: PyTree,
     task: tuple,
-    optimizer: Any,
+    optimizer: optax.GradientTransformation,
     steps: int,
-    tolerance: Any,
+    tolerance: ArrayLike | None,
     key: Array,
 ) -> tuple[PyTree, _Batch, _Batch, Evidence, Array]:
     """Train `given` as the proposal for the policy, or as the policy itself if that is `None`."""
@@ -161,7 +189,10 @@ def _train(
         build(parameters) if policy is None else snapshot(remembering(policy, features), stage.observation)
     )
     stages = eqx.Partial(Automaton.progress, features) if isinstance(features, Automaton) else None
-    measure, progress, stages = (of_episodes(f, stage, actor, horizon) for f in (features, progress, stages))
+    measure, progress, stages = (
+        of_episodes(name, function, stage, actor, horizon)
+        for name, function in (("features", features), ("progress", progress), ("features", stages))
+    )
     task = _Task(stage.world(actor), measure, horizon, state, n_samples, progress, stages)
     tolerance = None if tolerance is None else as_setting(tolerance)
     settings = Optimizer(optimizer, parameters), require_count("steps", steps, 0), tolerance, require_key(key)
@@ -174,7 +205,7 @@ def _train(
 def _descend(
     policy: PyTree,
     first: PyTree,
-    build: Callable[[PyTree], Any],
+    build: Callable[[PyTree], AbstractPolicy],
     task: _Task,
     optimizer: Optimizer,
     steps: int,
@@ -183,13 +214,9 @@ def _descend(
 ) -> tuple[PyTree, _Batch, _Batch, Evidence, Array]:
     key = threefry_key(key)
 
-    def whole(parameters: PyTree) -> PyTree:
-        """Infinite logits are kept from the optimizer, which may subtract or shrink parameters."""
-        return jax.tree.map(lambda now, old: jnp.where(jnp.isinf(old), old, now), parameters, first)
-
-    def update(carry: tuple) -> tuple:
-        parameters, memory, history, evidence, grace, trip, _ = carry
-        learner, step = build(whole(parameters)), jnp.minimum(trip, steps)
+    def assess(parameters: PyTree, carried: tuple, trip: Array) -> Assessment[tuple]:
+        evidence, grace = carried
+        learner, step = build(parameters), jnp.minimum(trip, steps)
         actors = {"policy": learner} if policy is None else {"policy": policy, "proposal": learner}
 
         def draw(key: Array) -> SampledExperiences:
@@ -203,7 +230,7 @@ def _descend(
             )
 
         def log_probs(parameters: PyTree) -> Array:
-            return log_probability(build(whole(parameters)), task.env, sampled.rollouts)
+            return log_probability(build(parameters), task.env, sampled.rollouts)
 
         sampled = draw(jax.random.fold_in(key, trip))
         result = project(sampled, task.state)
@@ -216,16 +243,13 @@ def _descend(
             )
             distance, again = jnp.where(evidence.shown, evidence.distance, distance), False
         else:
-            marginal = result.converged & (result.effective_samples < 4 * sampled.min_effective)
-            again = marginal & (trip + 1 < steps + _REPEATS)
+            again = result.converged & (result.effective_samples < 4 * sampled.min_effective)
         batch = _Batch(result.status, distance, result.standard_error, result.effective_samples)
         running = (step < steps) & ~evidence.shown & (result.status != Status.INVALID_INPUT)
 
-        # Just after a batch near the state, one that cannot meet it has only missed some rare luck.
+        # Just after a batch near the state, one that cannot meet it has only missed some rare outcome.
         met = result.effective_samples > 0
-        grace = jnp.where(met, _GRACE * (result.last_distance <= NEAR), jnp.maximum(grace - 1, 0)).astype(
-            jnp.int32
-        )
+        grace = jnp.where(met, _GRACE * (result.last_distance <= NEAR), jnp.maximum(grace - 1, 0))
         loss, now = _loss(sampled, result, task), log_probs(parameters)
 
         def searched(parameters: PyTree) -> Array:
@@ -234,30 +258,20 @@ def _descend(
         value, slopes = jax.value_and_grad(loss)(jnp.zeros_like(now))
         # Through the slopes, only an optimizer that searches needs the episodes' probabilities themselves.
         gradient = jax.grad(lambda p: jnp.sum(weighted(slopes, log_probs(p))))(parameters)
-        moved = optimizer.step(parameters, on_this_batch(memory, searched), value, gradient, searched)
-        parameters, memory = choose(running & (met | (grace == 0)), moved, (parameters, memory))
-        history = jax.tree.map(lambda past, now: past.at[step].set(now.astype(past.dtype)), history, batch)
-        return parameters, memory, history, evidence, grace, trip + (running | again), running | again
+        status = verdict(~(running | again))
+        carried = evidence, grace.astype(jnp.int32)
+        return Assessment(value, gradient, searched, status, batch, carried, running & (met | (grace == 0)))
 
-    parameters = jax.tree.map(lambda x: jnp.where(jnp.isinf(x), 0, x), first)
-    blank = jnp.zeros(steps + 1, precision_of(parameters))
-    history, evidence = (
-        _Batch(blank.astype(jnp.int32), blank, blank, blank),
-        Evidence.none(task.state, blank.dtype),
+    zero = jnp.zeros((), precision_of(first))
+    start, blank = (
+        (Evidence.none(task.state, zero.dtype), jnp.int32(0)),
+        _Batch(jnp.int32(0), zero, zero, zero),
     )
-    start = (
-        parameters,
-        optimizer.init(parameters),
-        history,
-        evidence,
-        jnp.int32(0),
-        jnp.int32(0),
-        jnp.bool_(True),
+    parameters, (evidence, _), history, _, trips = train(
+        assess, first, optimizer, start, blank, length=steps + 1, extra=_REPEATS - 1, stochastic=True
     )
-    parameters, _, history, evidence, _, trips, _ = jax.lax.while_loop(lambda carry: carry[-1], update, start)
-    taken = jnp.minimum(trips, steps)
-    history = jax.tree.map(lambda past: past[jnp.minimum(jnp.arange(steps + 1), taken)], history)
-    return whole(parameters), jax.tree.map(lambda past: past[-1], history), history, evidence, taken
+    last = jax.tree.map(lambda past: past[-1], history)
+    return parameters, last, history, evidence, jnp.minimum(trips - 1, steps)
 
 
 def _loss(sampled: SampledExperiences, result: Projection, task: _Task) -> Callable[[Array], Array]:

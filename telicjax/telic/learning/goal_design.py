@@ -1,8 +1,9 @@
 """Goals learned by gradient, through the derivatives of the projection."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,20 +11,20 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import as_setting, require, require_count, require_shape, require_within
+from telicjax.core.checks import as_setting, require, require_count, require_shape
 from telicjax.core.logspace import safe_divide
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.core.tracing import traced
 from telicjax.numerics.implicit import OnFailure, Rule, detach, implicit
 from telicjax.numerics.linear.dense import matmul, solve_dense
-from telicjax.numerics.loop import choose, converge
+from telicjax.numerics.loop import choose
 from telicjax.numerics.parameters import as_parameters, finite, flatten
-from telicjax.numerics.training import Optimizer
+from telicjax.numerics.settings import Settings
+from telicjax.numerics.training import Assessment, Optimizer, train
 
 # How hard a cost away from the budget is pulled back, against the loss's own pull.
 _RESTORING = 2.0
-_MAX_RETREATS = 6
 
 
 class LearnedGoal(AbstractResult):
@@ -39,6 +40,11 @@ class LearnedGoal(AbstractResult):
         cost: its cost, or 0 without a budget.
         price: the fall in loss for each further unit of budget.
         losses: the loss at each step; once training has stopped, the last value repeats.
+
+    Examples:
+        >>> learned = tx.learn_goal(lambda x: (-x, x**2), 1.0, optax.sgd(0.3), steps=200, budget=4.0)
+        >>> print(f"{learned.price:.2f}")  # the slope of √budget
+        0.25
     """
 
     goal: PyTree
@@ -46,10 +52,14 @@ class LearnedGoal(AbstractResult):
     cost: Float[Array, ""]
     price: Float[Array, ""]
     losses: Float[Array, " steps"]
+    _advice: ClassVar = {
+        Status.STEP_LIMIT: "Raise steps, let the learning rate decay, or loosen tolerance.",
+        Status.INFEASIBLE: "The objective is infinite at the first goal. Start from one that can be met.",
+    }
 
 
 def learn_goal(
-    objective: Callable[[PyTree], Any],
+    objective: Callable[[PyTree], Array | tuple[Array, Array]],
     goal: PyTree,
     optimizer: optax.GradientTransformation,
     *,
@@ -64,16 +74,21 @@ def learn_goal(
     telic distance. The optimizer then sees the gradient along the budget's edge plus a pull toward it, and
     aims `tolerance` inside. An update that makes the objective infinite or NaN, as an infeasible goal does,
     is halved. A converged result has implicit derivatives in `budget` and whatever the objective holds.
+
+    Examples:
+        >>> learned = tx.learn_goal(lambda x: (-x, x**2), 1.0, optax.sgd(0.3), steps=200, budget=4.0)
+        >>> print(learned.converged, f"{learned.goal:.2f}")  # the greatest x with x² ≤ 4
+        True 2.00
     """
-    valid = require_within("tolerance", tolerance, 0, 0.5)
+    steps = require_count("steps", steps)
+    settings = Settings.of(tolerance, steps, on_failure, largest=0.5)
     if budget is not None:
         require_shape("budget", budget, ())
-        valid &= require(lambda _, b: (b > 0) & (b < math.inf), budget, message="budget must be positive")
-        budget = as_setting(budget)
-    options = (as_setting(tolerance), jnp.asarray(valid), require_count("steps", steps), on_failure)
+        valid = require(lambda _, b: (b > 0) & (b < math.inf), budget, message="budget must be positive")
+        budget, settings = as_setting(budget), settings.only_if(valid)
     goal = as_parameters(goal, "goal")
     updates = Optimizer(optimizer, eqx.filter(goal, eqx.is_inexact_array))
-    return train(traced(objective, goal), goal, updates, budget, *options)
+    return train_goal(traced(objective, goal, name="objective"), goal, updates, budget, steps, settings)
 
 
 class _Training(NamedTuple):
@@ -83,13 +98,9 @@ class _Training(NamedTuple):
     unit: Array  # of the loss, as the optimizer sees it
     values: Array
     price: Array
-    memory: Any
-    move: Array
     largest: Array
     residual: Array
-    retreats: Array
-    losses: Array
-    taken: Array
+    first_loss: Array
 
 
 class _Problem(NamedTuple):
@@ -115,16 +126,16 @@ def _norm(vector: Array) -> Array:
     return peak * jnp.linalg.norm(safe_divide(vector, peak))
 
 
-def _way_left(old: _Training, new: _Training) -> Array:
+def _way_left(old: _Training, new: _Training, started: Array) -> Array:
     """How far the parameters still have to go by their last secants, as a mean share of their sizes.
 
     A small gradient does not show this after a steep start, nor for parameters in mixed units.
     """
     eps, change = jnp.finfo(new.x.dtype).eps, new.gradient - old.gradient
     left = jnp.abs(new.gradient / change * (new.x - old.x)) / new.sizes
-    rounding = 8 * eps * (jnp.abs(new.values[0]) + eps * jnp.abs(new.losses[0]))
+    rounding = 8 * eps * (jnp.abs(new.values[0]) + eps * jnp.abs(new.first_loss))
     settled = (jnp.abs(new.gradient) * new.sizes <= rounding) & ((new.sizes > 0) | (new.gradient == 0))
-    return jnp.mean(jnp.where(settled, 0, jnp.fmin(jnp.where(old.taken > 0, left, 1), 1)))
+    return jnp.mean(jnp.where(settled, 0, jnp.fmin(jnp.where(started, left, 1), 1)))
 
 
 def _ignores_scale(optimizer: Optimizer, parameters: PyTree) -> Array:
@@ -141,19 +152,17 @@ def _ignores_scale(optimizer: Optimizer, parameters: PyTree) -> Array:
 
 
 @jit
-def train(
+def train_goal(
     objective: Callable,
     goal: PyTree,
     optimizer: Optimizer,
-    budget: Any,
-    tolerance: Array,
-    valid: Array,
+    budget: Array | None,
     steps: int,
-    on_failure: OnFailure,
+    settings: Settings,
 ) -> LearnedGoal:
     """`learn_goal` for arguments that have been checked and traced."""
     start, rebuild = flatten(goal)
-    zero = jnp.zeros((), start.dtype)
+    zero, tolerance = jnp.zeros((), start.dtype), settings.tolerance_in(start.dtype, 1e-3, 1e-3)
     limit = zero + jnp.inf if budget is None else (budget * (1 - tolerance)).astype(start.dtype)
 
     def evaluate(x: Array) -> tuple[Array, Array]:
@@ -170,8 +179,8 @@ def train(
     frozen, aim = detach((values_at, limit))
     scale_free = _ignores_scale(detach(optimizer), detach(arrays(start)))
 
-    def step(old: _Training) -> tuple[_Training, Array, Array]:
-        x = old.x + old.move
+    def assess(parameters: PyTree, old: _Training, trip: Array) -> Assessment[_Training]:
+        x = flatten(parameters)[0]
         (loss, cost), pull = jax.vjp(frozen, x)
         gradient, price, missed = pull((zero + 1, zero))[0], zero, zero
         size = _norm(gradient)
@@ -186,43 +195,33 @@ def train(
             missed = jnp.where(price > 0, jnp.abs(excess), jnp.maximum(excess, 0))
         # Adam's own epsilon and squares would undo its indifference to the loss's units.
         extreme = scale_free & (size > 0) & ((size < 1e-5) | (size > 1e10))
-        unit = jnp.where((old.taken == 0) & extreme, size, old.unit)
+        unit = jnp.where((trip == 0) & extreme, size, old.unit)
 
         def merit(parameters: PyTree) -> Array:
             loss, cost = frozen(flatten(parameters)[0])
             return (loss + price * cost) / unit
 
-        value, values = (loss + price * cost) / unit, jnp.stack([loss, cost])
-        moved, memory = optimizer.step(arrays(x), old.memory, value, arrays(gradient / unit), merit)
-        sizes, move = jnp.maximum(old.sizes, jnp.abs(finite(x))), finite(flatten(moved)[0] - x)
-        new = _Training(
-            x, sizes, gradient, unit, values, price, memory, move, largest, zero, count, *old[-2:]
-        )
+        values, sizes = jnp.stack([loss, cost]), jnp.maximum(old.sizes, jnp.abs(finite(x)))
+        first_loss = jnp.where(trip == 0, loss, old.first_loss)
+        new = _Training(x, sizes, gradient, unit, values, price, largest, zero, first_loss)
         unbalanced = safe_divide(_norm(gradient), jnp.where(price > 0, size, largest))
-        new = new._replace(residual=jnp.stack([unbalanced, missed, _way_left(old, new) / 10]).max())
+        new = new._replace(residual=jnp.stack([unbalanced, missed, _way_left(old, new, trip > 0) / 10]).max())
         usable = jnp.isfinite(values).all() & jnp.isfinite(gradient).all()
-        # Staying put in the end gives the optimizer's momentum time to turn.
-        shorter = jnp.where(old.retreats < _MAX_RETREATS, old.move / 2, 0)
-        new = choose(usable, new, old._replace(move=shorter, retreats=old.retreats + 1))
-        new = new._replace(losses=new.losses.at[old.taken].set(new.values[0]), taken=old.taken + 1)
+        new = choose(usable, new, old)
         status = verdict((new.residual <= tolerance) & (budget is None or new.values[1] <= budget))
         failure = jnp.where(jnp.any(values == jnp.inf), Status.INFEASIBLE, Status.INVALID_INPUT)
-        return new, new.residual, jnp.where(~usable & (old.taken == 0), failure, status)
+        status = jnp.where(~usable & (trip == 0), failure, status)
+        value = (loss + price * cost) / unit
+        return Assessment(value, arrays(gradient / unit), merit, status, new.values[0], new, usable=usable)
 
-    blank, count, zeros = jnp.full(2, jnp.nan, start.dtype), jnp.int32(0), jnp.zeros_like(start)
-    memory, losses = optimizer.init(arrays(start)), jnp.zeros(steps, start.dtype)
-    training = _Training(
-        start, zeros, zeros, zero + 1, blank, zero, memory, zeros, zero, zero + jnp.inf, count, losses, count
+    blank, zeros = jnp.full(2, jnp.nan, start.dtype), jnp.zeros_like(start)
+    first = _Training(start, zeros, zeros, zero + 1, blank, zero, zero, zero + jnp.inf, zero)
+    _, last, losses, status, trips = train(
+        assess, arrays(start), optimizer, first, blank[0], length=steps, valid=settings.valid
     )
-    outcome = converge(step, training, max_steps=steps, valid=valid)
-    last, status = outcome.state, outcome.status
-    solution, problem = (
-        (last.x, last.price),
-        _Problem(values_at, jnp.where(last.price > 0, limit, 0), last.price > 0),
-    )
-    loss = implicit(_LOSS, last.values[0], solution, problem, status=status, on_failure=on_failure)
-    x, price, cost = implicit(
-        _GOAL, (*solution, last.values[1]), solution, problem, status=status, on_failure=on_failure
-    )
-    losses = jnp.where(jnp.arange(steps) < last.taken, last.losses, last.values[0])
-    return LearnedGoal(*outcome[1:], rebuild(x), loss, cost, price, losses)
+    solution, active = (last.x, last.price), last.price > 0
+    problem = _Problem(values_at, jnp.where(active, limit, 0), active)
+    attach = functools.partial(implicit, status=status, on_failure=settings.on_failure)
+    loss = attach(_LOSS, last.values[0], solution, problem)
+    x, price, cost = attach(_GOAL, (*solution, last.values[1]), solution, problem)
+    return LearnedGoal(status, last.residual, trips, rebuild(x), loss, cost, price, losses)

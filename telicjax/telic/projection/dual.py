@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float
 from telicjax.core.status import Status, verdict
 from telicjax.numerics.linear.compensated import Pair, precise_dot
 from telicjax.numerics.loop import Outcome, choose, converge
+from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.quadratic import Covariance, Root, facing, linear_gain, model_step
 
 _FIRST_RADIUS = 32.0
@@ -74,10 +75,8 @@ def maximize_dual(
     evaluate: Callable[[Pair], Point],
     bounds: Bounds,
     initial: Float[Array, " K"],
+    settings: Settings,
     *,
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
-    valid: ArrayLike,
     final: bool,
     precise: bool = False,
     estimated: bool = False,
@@ -90,6 +89,7 @@ def maximize_dual(
     """
     lower, upper = bounds.lower, bounds.upper
     eps = float(jnp.finfo(initial.dtype).eps)
+    tolerance = settings.tolerance_in(initial.dtype, 16 * eps, 1e-11)
 
     def step(search: _Search) -> tuple[_Search, Array, Array]:
         first, last_gain = jnp.isinf(search.gain), search.gain
@@ -183,7 +183,7 @@ def maximize_dual(
         idle=jnp.int32(0),
         distance=zero,
     )
-    outcome = converge(step, start, max_steps=max_steps, valid=valid)
+    outcome = converge(step, start, max_steps=settings.max_steps, valid=settings.valid)
     search = outcome.state
     # Taking the last Newton step on the model alone doubles the multipliers' digits for nothing.
     move = jnp.where(outcome.status == Status.CONVERGED, search.move, 0)

@@ -7,19 +7,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from telicjax.core.checks import as_float, is_traced, require_shape, require_within
+from telicjax.core.checks import as_float, is_traced, require_shape
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.numerics.implicit import OnFailure, Rule, detach, implicit
 from telicjax.numerics.linear.dense import solve_dense
+from telicjax.numerics.settings import Settings
 from telicjax.telic.experiences.base import (
     AbstractExperiences,
     Refined,
     TiltedExperiences,
     behavior_of_kind,
     precision_of,
+    require_experiences,
 )
 from telicjax.telic.projection.dual import Bounds
 from telicjax.telic.projection.stages import solve_plainly, solve_precisely, unsettled
@@ -65,7 +67,7 @@ class Projection(AbstractResult):
 
 
 def project(
-    experiences: Any,
+    experiences: AbstractExperiences,
     state: TelicState,
     *,
     initial: Float[ArrayLike, " K"] | None = None,
@@ -73,22 +75,26 @@ def project(
     max_steps: ArrayLike = 500,
     on_failure: OnFailure = "nan",
 ) -> Projection:
-    """Minimize `KL(P || experiences)` over the distributions `P` in the state.
+    """Minimize `KL(P || experiences)` over the distributions `P` in the state (Amir et al., Eq. 9).
+
+    The answer is `P* ∝ Q exp(λ·f)`, where `λ` maximizes `Σ_k min(λ_k lower_k, λ_k upper_k) - log Z(λ)`.
 
     `experiences` is of any kind with a `log_partition` method. `initial` is a warm start for the multipliers.
     `tolerance` is the duality gap to stop at, relative to the distance; the default is near rounding error.
 
-    >>> from telicjax import FiniteExperiences
-    >>> die = FiniteExperiences(jnp.log(jnp.full(6, 1 / 6)), jnp.arange(1, 7))
-    >>> round(float(project(die, TelicState(4.5, 4.5)).distance), 4)
-    0.1782
+    Examples:
+        >>> coin = tx.FiniteExperiences(jnp.log(jnp.array([0.5, 0.5])), jnp.array([0.0, 1.0]))
+        >>> nearest = tx.project(coin, tx.TelicState(lower=0.75))
+        >>> print(f"{nearest.distance:.4f} {nearest.multipliers[0]:.4f}")  # KL(3/4 || 1/2), log 3
+        0.1308 1.0986
     """
-    options = _options(experiences, state, initial, tolerance, max_steps)
-    return _as_needed(experiences, state, options, on_failure, whole=True)
+    return _solve(
+        experiences, state, initial, Settings.of(tolerance, max_steps, on_failure, largest=1), whole=True
+    )
 
 
 def telic_distance(
-    experiences: Any,
+    experiences: AbstractExperiences,
     state: TelicState,
     *,
     initial: Float[ArrayLike, " K"] | None = None,
@@ -96,17 +102,27 @@ def telic_distance(
     max_steps: ArrayLike = 500,
     on_failure: OnFailure = "nan",
 ) -> Float[Array, ""]:
-    """The `distance` of `project` alone: `+inf` if the state is infeasible, and NaN if it was not solved."""
-    options = _options(experiences, state, initial, tolerance, max_steps)
-    return _as_needed(experiences, state, options, on_failure, whole=False)
+    """`min KL(P || experiences)` over the state (Amir et al., Eq. 7), which is `project`'s `distance` alone.
+
+    It is `+inf` if the state is infeasible, and NaN if it was not solved.
+
+    Examples:
+        >>> coin = tx.FiniteExperiences(jnp.log(jnp.array([0.5, 0.5])), jnp.array([0.0, 1.0]))
+        >>> print(f"{tx.telic_distance(coin, tx.TelicState(lower=1)):.4f}")  # log 2
+        0.6931
+    """
+    return _solve(
+        experiences, state, initial, Settings.of(tolerance, max_steps, on_failure, largest=1), whole=False
+    )
 
 
 class _Options(NamedTuple):
+    """`behavior` tells a user's own kind of experiences from the one that was compiled."""
+
     initial: Array | None
-    tolerance: Array | None
-    max_steps: Any
-    valid: Any
+    settings: Settings
     behavior: Hashable
+    whole: bool
 
 
 class _Problem(NamedTuple):
@@ -122,19 +138,32 @@ class _Problem(NamedTuple):
         return self.experiences.log_partition(_refined(self.experiences, multipliers, self.refinement))
 
 
-def _options(experiences: Any, state: TelicState, initial: Any, tolerance: Any, max_steps: Any) -> _Options:
-    if not hasattr(experiences, "log_partition"):
-        raise TypeError(f"experiences needs a log_partition method, which {type(experiences).__name__} lacks")
+def _solve(
+    experiences: AbstractExperiences,
+    state: TelicState,
+    initial: ArrayLike | None,
+    settings: Settings,
+    whole: bool,
+) -> PyTree:
+    require_experiences(experiences)
+    if not isinstance(state, TelicState):
+        raise TypeError(
+            f"state must be a TelicState, such as TelicState(lower=0.9), not {type(state).__name__}"
+        )
     size = state.lower.shape[-1]
     require_shape("state.lower", state.lower, (getattr(experiences, "n_features", None) or "K",))
     if size > MAX_FEATURES:
         raise ValueError(f"state bounds {size:,} features; the limit is {MAX_FEATURES:,}")
     if initial is not None:
         require_shape("initial", initial, (size,))
-    valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
-    initial, tolerance = (None if value is None else as_float(value) for value in (initial, tolerance))
-    max_steps, valid = (value if is_traced(value) else np.asarray(value) for value in (max_steps, valid))
-    return _Options(initial, tolerance, max_steps, valid, behavior_of_kind(experiences, size))
+        initial = as_float(initial)
+    options = _Options(initial, settings, behavior_of_kind(experiences, size), whole)
+    # The precise stage doubles the time to compile, so an eager call first sees whether it is needed.
+    if not is_traced((experiences, state, options)):
+        result, needed = _project(experiences, state, options, False)
+        if not is_traced(needed) and not needed:
+            return result
+    return _project(experiences, state, options, True)[0]
 
 
 def _moments(multipliers: Array, problem: _Problem) -> Array:
@@ -156,25 +185,14 @@ _SOLUTION = Rule(
 )
 
 
-def _refined(experiences: AbstractExperiences, high: Array, refinement: tuple | None) -> Any:
+def _refined(experiences: AbstractExperiences, high: Array, refinement: tuple | None) -> PyTree:
     return Refined(high, *refinement) if refinement and experiences.refinable else high
-
-
-def _as_needed(
-    experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool
-) -> Any:
-    """The precise stage doubles the time to compile, so an eager call first sees whether it is needed."""
-    if not is_traced((experiences, state, options)):
-        result, needed = _project(experiences, state, options, on_failure, whole, False)
-        if not is_traced(needed) and not needed:
-            return result
-    return _project(experiences, state, options, on_failure, whole, True)[0]
 
 
 @jit
 def _project(
-    experiences: Any, state: TelicState, options: _Options, on_failure: OnFailure, whole: bool, precise: bool
-) -> tuple[Any, Bool[Array, ""]]:
+    experiences: AbstractExperiences, state: TelicState, options: _Options, precise: bool
+) -> tuple[PyTree, Bool[Array, ""]]:
     """The `whole` projection or its bare distance, and whether it needs the `precise` stage."""
     dtype = precision_of(experiences)
     zeros = jnp.zeros(state.lower.shape, dtype)
@@ -186,12 +204,11 @@ def _project(
     rounding = zeros + eps * jnp.abs(offset) / scale
     bounds = detach(Bounds(lower, upper, rounding, zeros + resolution, max_distance))
     initial = None if options.initial is None else options.initial.astype(dtype) * scale
-    tolerance = max(16 * eps, 1e-11) if options.tolerance is None else options.tolerance.astype(dtype)
-    valid = options.valid & experiences.valid() & state.valid()
-    outcome = solve_plainly(detach(model), bounds, initial, tolerance, options.max_steps, valid, final=counts)
-    refined = unsettled(outcome, options.max_steps) & (not counts)
+    settings = options.settings.only_if(experiences.valid() & state.valid())
+    outcome = solve_plainly(detach(model), bounds, initial, settings, final=counts)
+    refined, on_failure = unsettled(outcome, settings) & (not counts), settings.on_failure
     if precise := precise and not counts:
-        outcome = solve_precisely(detach(model), bounds, outcome, tolerance, options.max_steps)
+        outcome = solve_precisely(detach(model), bounds, outcome, settings)
     (multipliers, low), distance, moments = jax.lax.stop_gradient(outcome.state)
     status, error, samples = detach(experiences).reliability(multipliers / scale, outcome.status)
 
@@ -201,7 +218,7 @@ def _project(
     undefined = (outcome.status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
     distance = jnp.where(undefined, bare(distance, status), distance)
     distance = implicit(_DISTANCE, distance, multipliers, problem, status=status, on_failure=on_failure)
-    if not whole:
+    if not options.whole:
         return bare(distance, status), refined
     solution = jax.tree.map(lambda value: jnp.where(undefined, jnp.nan, value), (multipliers, moments))
     solution = implicit(_SOLUTION, solution, multipliers, problem, status=status, on_failure=on_failure)

@@ -1,15 +1,18 @@
 """The order in which a projection tries ways to evaluate its dual, from the cheapest to the most precise."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool
 
 from telicjax.core.information import Cumulants
 from telicjax.core.status import Status
 from telicjax.numerics.linear.compensated import Pair, precise_dot
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import Outcome, when
+from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.quadratic import Covariance, Root, facing
 from telicjax.telic.experiences.base import AbstractExperiences
 from telicjax.telic.projection.dual import Bounds, DualSolution, Point, maximize_dual
@@ -19,55 +22,32 @@ _PLAIN_STEPS = 40
 
 
 def solve_plainly(
-    model: AbstractExperiences,
-    bounds: Bounds,
-    initial: Float[Array, " K"] | None,
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
-    valid: ArrayLike,
-    *,
-    final: bool,
+    model: AbstractExperiences, bounds: Bounds, initial: Array | None, settings: Settings, *, final: bool
 ) -> Outcome[DualSolution]:
     """Solve a sketch, then with estimated covariances, then with exact ones, as far as offered and needed.
 
     Unless this is the `final` stage, it leaves a hard problem unsettled.
     """
 
-    def solve(
-        cumulants: Callable,
-        start: Array,
-        steps: ArrayLike,
-        valid: ArrayLike,
-        tolerance: ArrayLike,
-        **kind: bool,
-    ) -> Outcome[DualSolution]:
+    def solve(cumulants: Callable, start: Array, settings: Settings, estimated: bool = False) -> Outcome:
         def evaluate(multipliers: Pair) -> Point:
             return _plain_point(cumulants(multipliers.high), multipliers.high, bounds)
 
-        steps = steps if final else jnp.minimum(steps, _PLAIN_STEPS)
-        return maximize_dual(
-            evaluate, bounds, start, tolerance=tolerance, max_steps=steps, valid=valid, final=final, **kind
-        )
-
-    def exactly(start: Array, steps: ArrayLike, valid: ArrayLike) -> Outcome[DualSolution]:
-        return solve(model.cumulants, start, steps, valid, tolerance)
+        settings = settings if final else _within(settings, _PLAIN_STEPS)
+        return maximize_dual(evaluate, bounds, start, settings, final=final, estimated=estimated)
 
     start = jnp.zeros_like(bounds.lower) if initial is None else initial
     if initial is None and (sketch := model.sketch()) is not None:
-        rough = solve(sketch.cumulants, start, _CHEAP_STEPS, valid, 1e-2)
+        rough = solve(sketch.cumulants, start, Settings.of(1e-2, _CHEAP_STEPS, valid=settings.valid))
         start = jnp.where(rough.status == Status.CONVERGED, rough.state.multipliers.high, start)
     if (estimate := model.estimator()) is None:
-        return exactly(start, max_steps, valid)
-    quick = solve(estimate, start, jnp.minimum(max_steps, _CHEAP_STEPS), valid, tolerance, estimated=True)
-    return _go_on(exactly, quick, max_steps)
+        return solve(model.cumulants, start, settings)
+    quick = solve(estimate, start, _within(settings, _CHEAP_STEPS), estimated=True)
+    return _go_on(functools.partial(solve, model.cumulants), quick, settings)
 
 
 def solve_precisely(
-    model: AbstractExperiences,
-    bounds: Bounds,
-    plain: Outcome[DualSolution],
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
+    model: AbstractExperiences, bounds: Bounds, plain: Outcome[DualSolution], settings: Settings
 ) -> Outcome[DualSolution]:
     """Go on from an unsettled plain solve, with multipliers of twice the precision."""
 
@@ -77,32 +57,27 @@ def solve_precisely(
         dual = (pressed.high - value.high) + (pressed.low - value.low)
         return Point(dual, divergence, mean, magnitude, Root(root))
 
-    def solve(start: Array, steps: ArrayLike, valid: ArrayLike) -> Outcome[DualSolution]:
-        return maximize_dual(
-            evaluate,
-            bounds,
-            start,
-            tolerance=tolerance,
-            max_steps=steps,
-            valid=valid,
-            final=True,
-            precise=True,
-        )
-
-    return _go_on(solve, plain, max_steps)
+    return _go_on(
+        functools.partial(maximize_dual, evaluate, bounds, final=True, precise=True), plain, settings
+    )
 
 
-def unsettled(outcome: Outcome[DualSolution], max_steps: ArrayLike) -> Bool[Array, ""]:
+def unsettled(outcome: Outcome[DualSolution], settings: Settings) -> Bool[Array, ""]:
     """Whether a stage ended with no answer and with steps to spare."""
     stopped = (outcome.status == Status.STEP_LIMIT) | (outcome.status == Status.NO_PROGRESS)
-    return stopped & (outcome.steps < max_steps)
+    return stopped & (outcome.steps < settings.max_steps)
 
 
-def _go_on(solve: Callable, last: Outcome[DualSolution], max_steps: ArrayLike) -> Outcome[DualSolution]:
-    needed = unsettled(last, max_steps)
+def _within(settings: Settings, steps: ArrayLike) -> Settings:
+    return dataclasses.replace(settings, max_steps=jnp.minimum(settings.max_steps, steps))
+
+
+def _go_on(solve: Callable, last: Outcome[DualSolution], settings: Settings) -> Outcome[DualSolution]:
+    needed = unsettled(last, settings)
 
     def further(last: Outcome[DualSolution]) -> Outcome[DualSolution]:
-        outcome = solve(last.state.multipliers.high, max_steps - last.steps, needed)
+        rest = _within(settings, settings.max_steps - last.steps).only_if(needed)
+        outcome = solve(last.state.multipliers.high, rest)
         return outcome._replace(steps=outcome.steps + last.steps)
 
     return when(needed, further, last)

@@ -1,7 +1,6 @@
 """The probability of each way in which temporal goals can turn out, however small it is."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 
 from telicjax.core.logspace import log_normalize, logsumexp, normalize, safe_log
 from telicjax.mdp.absorption import Chain, Links, absorption
-from telicjax.mdp.paths import Paths, Weights, log_path_sum
+from telicjax.mdp.paths import Paths, Weights
+from telicjax.mdp.recursions import log_path_sum
 from telicjax.numerics.linear.dense import einsum
 from telicjax.numerics.loop import when
 from telicjax.telic.temporal.automaton import Automaton
@@ -61,7 +61,7 @@ def log_outcome_probs(
     return log_normalize(when(doubtful, again, log_probs))
 
 
-def _each_outcome(log_chance: Callable[[Array], Array], count: int, dtype: Any) -> Array:
+def _each_outcome(log_chance: Callable[[Array], Array], count: int, dtype: jnp.dtype) -> Array:
     """The first outcome, usually that no goal holds, is what the others leave."""
 
     def add(left: Array, outcome: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax
 
 import telicjax as tx
-from telicjax.telic.experiences.listed import draw
+from telicjax.telic.experiences.listed import subsample
 
 OUTCOMES = 33_001
 
@@ -81,7 +81,7 @@ def test_draws_follow_the_weights():
         np.exp(2 * rng.normal(size=OUTCOMES)) * (rng.random(OUTCOMES) < 0.5),
         rng.random(OUTCOMES),
     )
-    drawn, masses = map(np.asarray, draw(jnp.asarray(weights), 8))
+    drawn, masses = map(np.asarray, subsample(jnp.asarray(weights), 8))
     assert masses.sum() == pytest.approx(weights.sum())
     assert np.all(weights[drawn][masses > 0] > 0)
     assert masses @ values[drawn] == pytest.approx(weights @ values, 0.02)
