@@ -11,8 +11,8 @@ from typing import Any, cast
 import equinox as eqx
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
-from jax.extend.linear_util import wrap_init
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.linear_util import WrappedFun, wrap_init
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 # The parameters that hold derivative rules, which are traced when first asked for.
@@ -77,7 +77,10 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list:
             outputs = jax.tree.leaves(inner.expand(*jax.tree.unflatten(inner.in_tree, inputs)))
         else:
             if primitive.name != "shard_map":  # which brings its own mesh
-                params = {name: _moved(value, mesh, name) for name, value in params.items()}
+                params = {
+                    name: _moved_rule(value, equation, mesh) if name in _LAZY_JAXPRS else _moved(value, mesh)
+                    for name, value in params.items()
+                }
             outputs = primitive.bind(*inputs, **primitive.get_bind_params(params))
             outputs = outputs if primitive.multiple_results else [outputs]
         values.update(zip(equation.outvars, outputs, strict=True))
@@ -88,7 +91,20 @@ def _is_elsewhere(aval: Any, mesh: AbstractMesh) -> bool:
     return not aval.sharding.mesh.empty and aval.sharding.mesh != mesh
 
 
-def _moved(value: Any, mesh: AbstractMesh, name: str = "") -> Any:
+def _moved_rule(rule: WrappedFun, equation: JaxprEqn, mesh: AbstractMesh) -> WrappedFun:
+    """A derivative rule must be traced on the mesh of the types that it was made for, and only then moved."""
+    meshes = (cast(Any, atom.aval).sharding.mesh for atom in equation.invars)
+    home = next((found for found in meshes if not found.empty), mesh)
+
+    def trace(*zeros: bool) -> object:
+        with jax.sharding.use_abstract_mesh(home):
+            traced = rule.call_wrapped(*zeros)
+        return _moved(traced, mesh)
+
+    return wrap_init(trace, debug_info=rule.debug_info)
+
+
+def _moved(value: Any, mesh: AbstractMesh) -> Any:
     """An operation's parameter, with no trace of the mesh that it was made on."""
     if isinstance(value, NamedSharding):
         return None
@@ -100,8 +116,6 @@ def _moved(value: Any, mesh: AbstractMesh, name: str = "") -> Any:
         ]
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.make_jaxpr(functools.partial(evaluate, value, *value.consts))(*types)
-    if name in _LAZY_JAXPRS:
-        return wrap_init(lambda *zeros: _moved(value.call_wrapped(*zeros), mesh), debug_info=value.debug_info)
     if isinstance(value, tuple) and any(isinstance(item, Jaxpr) for item in value):
         return getattr(value, "_make", tuple)(_moved(item, mesh) for item in value)
     return value

@@ -156,7 +156,9 @@ def maximize_dual(
         stalled = cancels | ~jnp.isfinite(dual) | (search.ridge > 1)
         # Large multipliers turn even a miss by rounding into a gap between the dual and the answer's own KL.
         reached = divergence + jnp.sum(multipliers * (target - aim)) if precise else dual
-        distance = jnp.where(converged, jnp.where(settled, divergence, reached + gain), dual)
+        # On the edge of what is achievable the dual is the nearer to the limit, if they differ by rounding.
+        own = jnp.where((not precise) & (jnp.abs(dual - divergence) < 256 * eps * dual), dual, divergence)
+        distance = jnp.where(converged, jnp.where(settled, own, reached + gain), dual)
         search = search._replace(
             move=jnp.where(settled & converged, 0, move),
             gain=gain,

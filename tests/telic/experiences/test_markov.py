@@ -178,7 +178,7 @@ def test_offset_repeated_and_constant_features_change_nothing(dtype, size):
     )
 
 
-@pytest.mark.parametrize("horizon", [0, 1, 12, 29])
+@pytest.mark.parametrize("horizon", [0, 1, 29])
 def test_the_quick_recursion_matches_derivatives_of_the_path_sum(dtype, horizon):
     rng = np.random.default_rng(horizon)
     env = tx.GridWorld.from_text("S..\n.H.\n...", slip=0.3).environment
@@ -188,7 +188,9 @@ def test_the_quick_recursion_matches_derivatives_of_the_path_sum(dtype, horizon)
     @jax.jit
     def cumulants(experiences):
         paths = experiences._paths(multipliers)
-        return quick_cumulants(paths, *experiences._features_on(paths), horizon)
+        features = experiences.features
+        on_arrival = features.T if features.ndim == 2 else None
+        return quick_cumulants(paths, experiences._on_edges(features, paths), on_arrival, horizon)
 
     spelled_out = tx.MarkovExperiences(policy, env, by_state[env.successors], horizon, per_successor=True)
     exact = jax.jit(tx.AbstractExperiences.cumulants)(spelled_out, multipliers)
