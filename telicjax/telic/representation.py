@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import as_float, is_traced, require, require_count, require_shape
 from telicjax.core.sharding import jit
@@ -23,14 +24,17 @@ MAX_STATES = 100_000
 class Representation(eqx.Module):
     """`N` telic states from least to most preferred, plus the default state, index -1, for everything else.
 
+    It stands for the goal's partition of experience distributions (Amir et al., Eq. 1).
+
     Attributes:
         lower, upper: each state's bounds.
         mask: the slots that hold a state. The others only keep shapes fixed.
         precedence: where states overlap the highest wins; by default, the most preferred.
 
-    >>> bins = Representation.bins(0.25)
-    >>> int(bins.index(0.6)), bins.best.lower.tolist()
-    (2, [0.75])
+    Examples:
+        >>> bins = tx.Representation.bins(0.25)
+        >>> int(bins.index(0.6)), bins.best.lower.tolist()
+        (2, [0.75])
     """
 
     lower: Float[Array, "N K"]
@@ -71,12 +75,8 @@ class Representation(eqx.Module):
         for name, value in (("epsilon", epsilon), ("low", low), ("high", high)):
             require_shape(name, value, ())
         valid = require(lambda _, e: (e > 0) & (e < math.inf), epsilon, message="epsilon must be positive")
-        valid &= require(
-            lambda xp, a, b: xp.isfinite(b - a) & (a < b),
-            low,
-            high,
-            message="low must be finite and below high",
-        )
+        message = "low must be finite and below high"
+        valid &= require(lambda xp, a, b: xp.isfinite(b - a) & (a < b), low, high, message=message)
         if max_states is None and is_traced((epsilon, low, high)):
             raise ValueError("max_states is needed when epsilon, low or high is traced")
         limit = MAX_STATES if max_states is None else require_count("max_states", max_states)
@@ -84,7 +84,8 @@ class Representation(eqx.Module):
         valid &= require(lambda xp, *given: _count(xp, *given) <= limit, epsilon, low, high, message=message)
         size = int(_count(np, epsilon, low, high)) if max_states is None else limit
         lower, upper, mask = _bins(as_float(epsilon), as_float(low), as_float(high), jnp.asarray(valid), size)
-        return cls(_stacked(lower[:, None], upper[:, None]), mask=mask)
+        stacked = eqx.tree_at(lambda s: (s.lower, s.upper), TelicState(), (lower[:, None], upper[:, None]))
+        return cls(stacked, mask=mask)
 
     def __len__(self) -> int:
         return self.lower.shape[-2]
@@ -110,7 +111,7 @@ class Representation(eqx.Module):
         listed = require(lambda _, i: (i >= 0) & (i < len(self)), index, message=message)
         return TelicState(*(jnp.where(listed, bound[index], jnp.nan) for bound in (self.lower, self.upper)))
 
-    def index(self, experiences: Any, *, tolerance: ArrayLike = 0.0) -> Int[Array, "*batch"]:
+    def index(self, experiences: PyTree, *, tolerance: ArrayLike = 0.0) -> Int[Array, "*batch"]:
         """The state of a policy's experiences, or of expected features `[*batch, K]`; -1 is the default.
 
         Bounds are widened by `tolerance`.
@@ -120,7 +121,7 @@ class Representation(eqx.Module):
     def index_of_episodes(
         self, features: Float[ArrayLike, "E *T K"], *, tolerance: ArrayLike = 0.0
     ) -> Int[Array, ""]:
-        """The state of the episodes' empirical distribution (Eq. 6), from features by episode or by step."""
+        """The state of the empirical distribution (Amir et al., Eq. 6), from features by episode or step."""
         size = self.lower.shape[-1]
         require_shape("features", features, ("E", size), ("E", "T", size), *([("E",)] * (size == 1)))
         if not np.shape(features)[0]:
@@ -131,7 +132,7 @@ class Representation(eqx.Module):
     def index_of_history(
         self, features: Float[ArrayLike, "*E T K"], *, tolerance: ArrayLike = 0.0
     ) -> Int[Array, "*E T"]:
-        """The state after each step (Eq. 19): that of the features summed so far, given each step's own."""
+        """The state of the features summed up to each step (Amir et al., Eq. 19), given each step's own."""
         size = self.lower.shape[-1]
         require_shape("features", features, ("T", size), ("E", "T", size), *([("T",)] * (size == 1)))
         features = as_float(features)
@@ -141,23 +142,15 @@ class Representation(eqx.Module):
 
 def require_states(states: Sequence[TelicState]) -> None:
     """Raise unless these are one or more telic states over the same features."""
-    if (
-        not isinstance(states, Sequence)
-        or not states
-        or not all(isinstance(state, TelicState) for state in states)
-    ):
+    if not (isinstance(states, Sequence) and states and all(isinstance(s, TelicState) for s in states)):
         raise ValueError("states must be a list of one or more TelicState")
     if len({state.lower.shape for state in states}) > 1:
         raise ValueError("states must all bound the same number of features")
 
 
-def _stacked(lower: Array, upper: Array) -> TelicState:
-    return eqx.tree_at(lambda state: (state.lower, state.upper), TelicState(), (lower, upper))
-
-
-def _count(xp: Any, epsilon: Any, low: Any, high: Any) -> Any:
+def _count(xp: ModuleType, epsilon: ArrayLike, low: ArrayLike, high: ArrayLike) -> Array:
     # The slack keeps 1 / 0.1, rounded up in float32, from making an eleventh bin.
-    return xp.maximum(xp.ceil((high - low) / epsilon * (1 - 1e-6)), 1)
+    return xp.maximum(xp.ceil(xp.subtract(high, low) / epsilon * (1 - 1e-6)), 1)
 
 
 @jit

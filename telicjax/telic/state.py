@@ -14,10 +14,12 @@ from telicjax.core.checks import Valid, as_float, require, require_shape
 class TelicState(eqx.Module):
     """The distributions `P` with `lower <= E_P[f] <= upper`, for `K` features `f`.
 
-    Bounds may be equal or infinite. A number stands for one feature, or for all if the other bound is a list.
+    Bounds may be equal, as in Amir et al., Eq. 15, or infinite. A number stands for one feature, or for all
+    if the other bound is a list.
 
-    >>> bool(TelicState(lower=0.9).contains(jnp.array([0.95])))
-    True
+    Examples:
+        >>> bool(tx.TelicState(lower=0.9).contains(jnp.array([0.95])))
+        True
     """
 
     lower: Float[Array, " K"]

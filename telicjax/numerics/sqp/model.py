@@ -1,17 +1,18 @@
 """The quadratic model behind each step of `minimize_within`, and what the search keeps between steps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import Status
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.parameters import finite
 from telicjax.numerics.quasi_newton import MEMORY, RecentSteps
-from telicjax.numerics.sqp.quadratic import model_step
+from telicjax.numerics.sqp.quadratic import Covariance, facing, model_step
 
 RADIUS = 2.0
 _WATCHED = 4
@@ -28,7 +29,7 @@ class Point(NamedTuple):
     jacobian: Float[Array, "1+K N"]
     metric: Float[Array, " N"]
     status: Int[Array, ""]
-    carry: Any
+    carry: PyTree
 
 
 class Bounds(NamedTuple):
@@ -95,7 +96,7 @@ class Search(NamedTuple):
         return jnp.append(1, -self.multipliers)
 
 
-def blank_search(start: Array, bounds: Bounds, carry: Any) -> Search:
+def blank_search(start: Array, bounds: Bounds, carry: PyTree) -> Search:
     """A search whose first step evaluates the start."""
     zeros, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
     values = jnp.zeros(1 + len(bounds.lower), start.dtype)
@@ -124,7 +125,7 @@ def blank_search(start: Array, bounds: Bounds, carry: Any) -> Search:
     )
 
 
-def precision(dtype: Any) -> float:
+def precision(dtype: DTypeLike) -> float:
     """The relative error allowed in a bounded value."""
     return max(32 * float(jnp.finfo(dtype).eps), 1e-11)
 
@@ -170,10 +171,7 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     rows, multipliers = jacobian / units[:, None], search.multipliers * units[1:] / units[0]
     gradient = rows[0] - matmul(multipliers, rows[1:])
 
-    moves, changes = (
-        search.moves,
-        jnp.sum(search.changes * (search.weights / units[0])[None, :, None], axis=1),
-    )
+    moves, changes = search.moves, jnp.sum(search.changes * (search.weights / units[0])[None, :, None], 1)
     overlaps, lengths = jnp.sum(moves * changes, 1), jnp.sum(moves**2 * metric[None], 1)
     bends = jnp.sum(changes**2 / metric[None], 1)
     sound = (overlaps > 0.01 * jnp.sqrt(lengths * bends)) & (lengths > 16 * info.eps**2)
@@ -200,10 +198,11 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     coupling += jnp.diag(16 * info.eps * jnp.diagonal(coupling) + info.tiny / info.eps**2)
     lower, upper = (bound - values[1:] for bound in bounds[:2])
     # Asked to mend a rounding error, or more than the radius allows, the multipliers would grow without end.
-    mendable = bounds.violation(values[1:]) > 2 * info.eps * jnp.abs(values[1:])
+    violation = bounds.violation(values[1:])
+    mendable = violation > 2 * info.eps * jnp.abs(values[1:])
     most = jnp.where(mendable, 0.8 * search.radius * jnp.abs(rows[1:]).sum(1), 0)
     lower, upper = jnp.minimum(lower / units[1:], most), jnp.maximum(upper / units[1:], -most)
-    increase = model_step(coupling, multipliers, -matmul(rows[1:], solved[0]), lower, upper)
+    increase = model_step(Covariance(coupling), multipliers, -matmul(rows[1:], solved[0]), lower, upper)
     move = matmul(increase, solved[1:]) - solved[0]
     if len(multipliers) > 1:
         pressed = multipliers + increase
@@ -228,10 +227,8 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     slack += info.eps * matmul(sizes, jnp.abs(finite(search.point.x)))
     slack = jnp.where(bounds.slack > 0, bounds.slack, slack)
     # A multiplier on a bound that is not touched shows that there is more to gain.
-    facing = jnp.where(multipliers > 0, bounds.lower, jnp.where(multipliers < 0, bounds.upper, values[1:]))
-    unused = jnp.abs(values[1:] - facing)
+    unused = jnp.abs(values[1:] - facing(multipliers, bounds.lower, bounds.upper))
     unused = jnp.where(jnp.abs(multipliers) * unused <= 16 * info.eps * jnp.abs(values[0]), 0, unused)
-    missed = jnp.maximum(bounds.violation(values[1:]), unused)
     short = _within(move, (matmul(increase, rows[1:]) - gradient) / root**2, search.radius, metric)
     # A model that asks for far more than the radius, where it matters, has learned from steps that mislead.
     misled = jnp.sum(metric * move**2) > 400 * jnp.sum(metric * short**2)
@@ -242,6 +239,6 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
         moves=jnp.where(misled, 0, search.moves),
         stiffness=stiffness * units[0],
         gap=gap,
-        inside=jnp.all(bounds.violation(values[1:]) <= slack),
-        feasible=jnp.all(missed <= slack),
+        inside=jnp.all(violation <= slack),
+        feasible=jnp.all(jnp.maximum(violation, unused) <= slack),
     )

@@ -1,4 +1,4 @@
-"""The quadratic model of the projection's dual, and the move that maximizes it."""
+"""The quadratic model of a dual problem with lower and upper bounds, and the move that maximizes it."""
 
 from typing import NamedTuple
 
@@ -56,6 +56,9 @@ class Root(NamedTuple):
         return jax.scipy.linalg.cho_solve((triangle(columns), False), rhs)
 
 
+type Curvature = Covariance | Root
+
+
 def _least(like: Array) -> float:
     return float(jnp.finfo(like.dtype).tiny / jnp.finfo(like.dtype).eps)
 
@@ -72,16 +75,13 @@ def linear_gain(multipliers: Array, move: Array, mean: Array, lower: Array, uppe
     return jnp.sum(move * (new - mean) + multipliers * (new - old))
 
 
-def model_step(
-    hessian: Array | Covariance | Root, multipliers: Array, mean: Array, lower: Array, upper: Array
-) -> Array:
+def model_step(curvature: Curvature, multipliers: Array, mean: Array, lower: Array, upper: Array) -> Array:
     """The move that maximizes the model, by an active-set method; with equalities it is one linear solve.
 
     `signs` says which bound each multiplier presses on. A multiplier that would change sign stops at 0 and
     leaves the set. Once the set is solved, those whose bounds the model now violates join it.
     """
     equal = lower == upper
-    curvature = hessian if isinstance(hessian, Covariance | Root) else Covariance(hessian)
 
     def violations(moments: Array) -> Array:
         return (moments < lower).astype(mean.dtype) - (moments > upper)

@@ -26,11 +26,9 @@ def escape_move(search: Search, shape: Shape, least_gain: Array, failed: Array) 
     ceiling = jnp.max(jnp.where(failed != 0, metric, 0)) / 16
     # At a price on divergence, a log-probability is about `advantage / price` from where it belongs.
     # Any nearer than this, two steps could carry it over and back for ever.
-    hopeful = (
-        (advantage > 1.25 * RADIUS * price) & (gain > least_gain) & ((metric < ceiling) | (ceiling == 0))
-    )
-    length = jnp.minimum(RADIUS, 0.05 * jax.lax.rsqrt(jnp.max(jnp.where(hopeful, metric, 0))))
-    return jnp.where(hopeful, -length * jnp.sign(gradient), 0)
+    chosen = (advantage > 1.25 * RADIUS * price) & (gain > least_gain) & ((metric < ceiling) | (ceiling == 0))
+    length = jnp.minimum(RADIUS, 0.05 * jax.lax.rsqrt(jnp.max(jnp.where(chosen, metric, 0))))
+    return jnp.where(chosen, -length * jnp.sign(gradient), 0)
 
 
 def judge_escape(search: Search, new: Point, noise: Array) -> tuple[Bool[Array, ""], ...]:

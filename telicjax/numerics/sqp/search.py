@@ -5,11 +5,10 @@ steps, and the gap that decides convergence, do not depend on how rarely a param
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Float, PyTree
 
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import Status, verdict
@@ -17,29 +16,28 @@ from telicjax.numerics.line_search import shortening
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import Outcome, choose, converge
 from telicjax.numerics.parameters import finite
+from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.model import RADIUS, Bounds, Point, Search, Shape, blank_search, plan
 from telicjax.numerics.sqp.saturation import escape_move, judge_escape
 
 _PATIENCE = 40
 
 
+def tolerance_of(settings: Settings, like: Array) -> Float[Array, ""]:
+    """The search's tolerance in this array's precision."""
+    return settings.tolerance_in(like.dtype, 1e-8, 1e-14)
+
+
 def minimize_within(
-    evaluate: Callable[[Array, Any, Bool[Array, ""]], Point],
-    start: Float[Array, " N"],
-    bounds: Bounds,
-    shape: Shape,
-    *,
-    carry: Any,
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
-    valid: ArrayLike,
+    evaluate: Callable, start: Array, bounds: Bounds, shape: Shape, carry: PyTree, settings: Settings
 ) -> Outcome[Search]:
     """A local minimum of the first value within the bounds on the others.
 
-    Each step is one `evaluate(x, carry, with_metric)`. The residual is the gain that the model still expects,
-    and `tolerance` is relative to the gain so far or, for a nonnegative objective, to its value.
+    Each step is one `evaluate(x, carry, with_metric)`, which gives a `Point`. The residual is the gain that
+    the model still expects, and the tolerance is relative to the gain so far or, for a nonnegative
+    objective, to its value.
     """
-    eps = float(jnp.finfo(start.dtype).eps)
+    eps, tolerance = float(jnp.finfo(start.dtype).eps), tolerance_of(settings, start)
 
     def step(old: Search) -> tuple[Search, Array, Array]:
         first, x = old.idle < 0, old.point.x + old.move
@@ -53,15 +51,14 @@ def minimize_within(
 
         noise = _noise(old, old.penalties, shape)
         safe, lower, gained, shrink = _judge(old, new, bounds, shape, noise)
-        harmless, futile, woke = judge_escape(old, new, noise)
-        lower, gained = choose(old.escaping, (harmless & ~futile, woke), (lower, gained))
+        harmless, futile, desaturated = judge_escape(old, new, noise)
+        lower, gained = choose(old.escaping, (harmless & ~futile, desaturated), (lower, gained))
         accept = first | (usable & safe & lower)
         ahead = _remember(old._replace(drift=jnp.where(stale, 0, drift)), new, shape)
         ahead = choose(first, _begin(old, new, bounds, shape), ahead)
         radius = jnp.maximum(old.radius / 4, jnp.minimum(old.radius, jnp.max(jnp.abs(old.move))))
-        search = choose(
-            accept, plan(ahead, bounds, shape), old._replace(move=shrink * old.move, radius=radius)
-        )
+        retry = old._replace(move=shrink * old.move, radius=radius)
+        search = choose(accept, plan(ahead, bounds, shape), retry)
 
         value, gap = search.point.values[0], search.gap
         progress = accept & ((gap < 0.7 * search.record) | gained)
@@ -101,7 +98,9 @@ def minimize_within(
         failure = jnp.where(new.status == Status.CONVERGED, Status.INVALID_INPUT, new.status)
         return search, gap, jnp.where(first & ~usable, failure, status)
 
-    return converge(step, blank_search(start, bounds, carry), max_steps=max_steps, valid=valid)
+    return converge(
+        step, blank_search(start, bounds, carry), max_steps=settings.max_steps, valid=settings.valid
+    )
 
 
 def _merit(values: Array, bounds: Bounds, penalties: Array) -> Array:
@@ -137,9 +136,8 @@ def _judge(search: Search, new: Point, bounds: Bounds, shape: Shape, noise: Arra
     pulls = search.multipliers[:, None] * old.jacobian[1:]
     cancel = jnp.abs(pulls).sum() > 10 * jnp.abs(pulls.sum(0)).sum()
     rescued |= cancel & (fall > jnp.maximum(noise / 8, -matmul(search.weights, expected - old.values) / 10))
-    shrink = jnp.where(
-        excess > 1, jnp.clip(jax.lax.rsqrt(1 + excess), 0.1, 0.5), shortening(after - before, slope)
-    )
+    to_leeway = jnp.clip(jax.lax.rsqrt(1 + excess), 0.1, 0.5)
+    shrink = jnp.where(excess > 1, to_leeway, shortening(after - before, slope))
     return (excess <= 1) & ~leapt, lower | rescued, gained | rescued, shrink
 
 

@@ -1,22 +1,18 @@
 """Which telic states a policy can reach by steps of bounded complexity, and splitting the others."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from telicjax.core.checks import is_traced, require_count, require_shape, require_within
+from telicjax.core.checks import require_count
 from telicjax.core.status import Status
-from telicjax.numerics.parameters import as_parameters
 from telicjax.telic.control.reachability import Finding, Reachability, Reason, finding_for, summarize
-from telicjax.telic.control.solver.explorer import Explorer, Node
-from telicjax.telic.control.solver.family import CurrentExperiences
-from telicjax.telic.representation import Representation, require_states
+from telicjax.telic.control.solver.explorer import Explorer, Node, nonnegative
+from telicjax.telic.control.solver.family import ExperiencesOf
+from telicjax.telic.representation import Representation
 from telicjax.telic.state import TelicState
 
-MAX_SEARCHED_STATES = 1000
 _UNCONTROLLABLE = {
     Reason.INFEASIBLE: Status.INFEASIBLE,
     Reason.NO_BUDGET: Status.INFEASIBLE,
@@ -26,7 +22,7 @@ _UNCONTROLLABLE = {
 
 
 def reachable_states(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     states: Sequence[TelicState] | Representation,
     *,
@@ -35,7 +31,9 @@ def reachable_states(
     tolerance: ArrayLike | None = None,
     max_steps: int = 1000,
 ) -> Reachability:
-    """Algorithm 2: the states that steps of at most `delta` nats lead to, each step entering a new state.
+    """The states that steps of `KL(next || previous) <= delta` lead to, each step entering a new state.
+
+    This is Algorithm 2 of Amir et al., except that line 7 adds the new policy's state.
 
     `experiences_of(policy)` gives the experiences of any policy shaped like `policy`, a pytree of arrays. The
     default state, which holds whatever is in none of `states`, is never new. This is a search on the host, so
@@ -47,15 +45,22 @@ def reachable_states(
             in float32 and 1e-8 in float64, times the feature's standard deviation under `policy` plus its
             mean's distance from the bound, or times the bound plus the policy's own spread if that is less.
         max_steps: the most evaluations in one step's optimization.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> states = [tx.TelicState(0.6, 0.65), tx.TelicState(0.7)]
+        >>> found = tx.reachable_states(coin, jnp.zeros(2), states, delta=0.05)
+        >>> found.reachable, [len(steps) for steps in found.divergences]
+        ([True, True], [1, 2])
     """
-    explorer, states = _start(experiences_of, policy, states, delta, per_step, tolerance, max_steps)
+    explorer = Explorer(experiences_of, policy, states, delta, per_step, tolerance, max_steps)
     explorer.exhaust()
-    findings = [finding_for(explorer, i, state, Reason.NOT_FOUND) for i, state in enumerate(states)]
+    findings = [finding_for(explorer, i, Reason.NOT_FOUND) for i in range(len(explorer.states))]
     return summarize(explorer, findings, {})
 
 
 def make_controllable(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     states: Sequence[TelicState] | Representation,
     *,
@@ -66,75 +71,47 @@ def make_controllable(
     max_steps: int = 1000,
     max_splits: int = 1000,
 ) -> Reachability:
-    """Algorithm 1: insert states until every one of `states` is reachable, or there is a reason why not.
+    """Insert states until every one of `states` is reachable, or there is a reason why not.
 
+    This follows Algorithm 1 of Amir et al., with a policy in the place of its mixture of distributions.
     From the reached policy nearest to an unreached state, the step within `delta` that comes nearest to it
     gives a new state: that policy's expected features `± epsilon`, a number or one for each feature. New
     states are listed beside the state that they lead to, and dropped if it turns out to be out of reach. The
     result has converged if all are reached. Other arguments are those of `reachable_states`.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> found = tx.make_controllable(coin, jnp.zeros(2), [tx.TelicState(0.9)], delta=0.1308, epsilon=0.05)
+        >>> print(found.inserted, f"{found.states[0].lower[0]:.3f}")  # the first step ends at 0.75
+        [True, False] 0.700
     """
-    explorer, states = _start(experiences_of, policy, states, delta, per_step, tolerance, max_steps)
-    margin = _setting("epsilon", epsilon, (), states[0].lower.shape) * np.array([[-1], [1]])
+    explorer = Explorer(experiences_of, policy, states, delta, per_step, tolerance, max_steps)
+    margin = nonnegative("epsilon", epsilon, (), explorer.states[0].lower.shape) * np.array([[-1], [1]])
     require_count("max_splits", max_splits, 0)
     splits: dict[Node, int] = {}
     stuck: set[int] = set()
     explorer.exhaust()
     while (targets := set(explorer.open()) - stuck) and len(splits) < max_splits:
         target = min(sorted(targets), key=lambda target: explorer.nearest(target).before)
-        attempt = explorer.nearest(target)
-        gain = attempt.before - attempt.after
-        if (
-            attempt.node in splits
-            or not explorer.lawful(attempt.node)
-            or not gain > 8 * explorer.eps * (1 + attempt.after)
-        ):
+        node, before, after, _ = explorer.nearest(target)
+        nearer = before - after > 8 * explorer.eps * (1 + after)
+        if node in splits or not (nearer and node.divergence <= explorer.delta):
             stuck.add(target)
             continue
-        splits[attempt.node] = target
-        explorer.add([attempt.node], attempt.node.moments + margin)
+        splits[node] = target
+        explorer.add([node], node.moments + margin)
         explorer.explore()
 
     ends = [*explorer.reached.values(), *(node for node in splits if splits[node] in targets)]
     needed = {node for end in ends for node in end.path()}
     home = max((i for i, node in explorer.reached.items() if node is explorer.root), default=-1)
     findings = []
-    for i, state in enumerate(states):
+    for i in range(len(explorer.states)):
         leading = [
             Finding(TelicState(*(node.moments + margin).astype(node.x.dtype)), node, inserted=True)
             for node, target in splits.items()
             if target == i and node in needed
         ]
-        otherwise = Reason.NO_PROGRESS if i in stuck else Reason.SPLIT_LIMIT
-        leading.append(finding_for(explorer, i, state, otherwise))
+        leading.append(finding_for(explorer, i, Reason.NO_PROGRESS if i in stuck else Reason.SPLIT_LIMIT))
         findings += leading[::-1] if i < home else leading
     return summarize(explorer, findings, _UNCONTROLLABLE)
-
-
-def _setting(name: str, value: Any, *shapes: tuple[int, ...], high: float = 1e300) -> np.ndarray:
-    require_shape(name, value, *shapes)
-    require_within(name, np.asarray(value, float), 0, high)
-    return np.asarray(value, float)
-
-
-def _start(
-    experiences_of: Callable,
-    policy: PyTree,
-    states: Any,
-    delta: Any,
-    per_step: bool,
-    tolerance: Any,
-    steps: int,
-) -> tuple[Explorer, list[TelicState]]:
-    if is_traced((policy, states, delta, tolerance)):
-        raise ValueError(
-            "policy, states and delta must be concrete; best_policy is the step that can be traced"
-        )
-    states = states.states if isinstance(states, Representation) else states
-    require_states(states)
-    if len(states) > MAX_SEARCHED_STATES:
-        raise ValueError(f"states has {len(states):,} states; the limit is {MAX_SEARCHED_STATES:,}")
-    policy, delta = as_parameters(policy), float(_setting("delta", delta, (), high=math.inf))
-    experiences_of = CurrentExperiences(experiences_of, policy, len(states[0].lower))
-    tolerance = None if tolerance is None else _setting("tolerance", tolerance, (), states[0].lower.shape)
-    steps = require_count("max_steps", steps)
-    return Explorer(experiences_of, policy, states, delta, per_step, tolerance, steps), list(states)

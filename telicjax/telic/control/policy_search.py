@@ -1,8 +1,9 @@
 """The nearest policy in a telic state, the best policy within a KL budget, and the curves that they trace."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -12,23 +13,27 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from telicjax.core.checks import as_float, as_setting, require_shape, require_within
 from telicjax.core.sharding import jit
-from telicjax.core.status import AbstractResult
+from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.loop import Outcome
 from telicjax.numerics.parameters import as_parameters, flatten, strongly_typed
+from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.model import Search
-from telicjax.telic.control.solver.family import CurrentExperiences, Family
+from telicjax.telic.control.solver.family import ExperiencesOf, Family, Target, TracedFamily, trace_family
 from telicjax.telic.control.solver.kkt import Program, differentiable
-from telicjax.telic.control.solver.programs import Limits, enter, n_features_of, spend
+from telicjax.telic.control.solver.programs import enter, spend
 from telicjax.telic.goals import Goal
 from telicjax.telic.state import TelicState
+
+_NO_GRADIENT = "An input is NaN or out of range, or experiences_of has no finite gradient at policy."
+SEARCH_ADVICE = {Status.INVALID_INPUT: f"{_NO_GRADIENT} Call outside jit and vmap to check the inputs."}
 
 
 class NearestPolicy(AbstractResult):
     """The policy in a telic state that is nearest to the default, as far as local search can tell.
 
     `residual` is the complexity that the search still expected to save. An infeasible lane has infinite
-    `complexity`, and NaN `policy`, `moments` and `multipliers`.
+    `complexity`, and NaN `policy`, `moments` and `multipliers`. Any other unsolved lane has NaN `complexity`.
 
     Attributes:
         policy: `argmin KL(P_θ || P_default)` over `θ` with `P_θ` in the state.
@@ -37,6 +42,11 @@ class NearestPolicy(AbstractResult):
         multipliers: the derivative of `complexity` in the bound that each feature presses on.
         shortfall: the least telic distance to the state that any policy tried had. In an infeasible lane,
             `+inf` proves that no distribution is in the state; less is only where the search ended.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> print(f"{tx.nearest_policy(coin, jnp.zeros(2), tx.TelicState(0.75)).multipliers[0]:.2f}")  # log 3
+        1.10
     """
 
     policy: PyTree
@@ -44,28 +54,37 @@ class NearestPolicy(AbstractResult):
     moments: Float[Array, " K"]
     multipliers: Float[Array, " K"]
     shortfall: Float[Array, ""]
+    _advice: ClassVar = SEARCH_ADVICE | {
+        Status.INFEASIBLE: "No policy was found in the state. If shortfall is finite, try another initial."
+    }
 
 
 class BestPolicy(AbstractResult):
     """The best policy with `KL(P_θ || P_default) <= delta`, as far as local search can tell.
 
-    `residual` is the gain in `value` that the search still expected.
+    `residual` is the gain in `value` that the search still expected. An unsolved lane has NaN `value`.
 
     Attributes:
         policy: that policy. If several are inside a target state, it is the first one met.
         value: the goal's value, which was maximized, or the telic distance to the state, which was minimized.
         complexity: `KL(P_θ || P_default)`.
         moments: `E_θ[f]`.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> print(f"{tx.best_policy(coin, jnp.zeros(2), tx.Goal(), delta=0.1308).complexity:.3f}")
+        0.131
     """
 
     policy: PyTree
     value: Float[Array, ""]
     complexity: Float[Array, ""]
     moments: Float[Array, " K"]
+    _advice: ClassVar = SEARCH_ADVICE
 
 
 def nearest_policy(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     state: TelicState,
     *,
@@ -77,19 +96,24 @@ def nearest_policy(
 ) -> NearestPolicy:
     """Project within a policy family: minimize `KL(P_θ || P_policy)` over the policies `θ` in the state.
 
-    The family is every value of the floating-point arrays of `policy`, and `experiences_of(θ)` gives `P_θ`.
-    Derivatives reach `policy`, `state` and whatever `experiences_of` holds or closes over. `per_step` divides
-    divergences by the experiences' `horizon`. The search begins at `initial`, by default `policy`.
+    This is the policy complexity of Amir et al., Appendix B.2. The family is every value of the
+    floating-point arrays of `policy`, and `experiences_of(θ)` gives `P_θ`. Derivatives reach `policy`,
+    `state` and whatever `experiences_of` holds or closes over. `per_step` divides divergences by the
+    experiences' `horizon`. The search begins at `initial`, by default `policy`.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> found = tx.nearest_policy(coin, jnp.zeros(2), tx.TelicState(0.75))
+        >>> print(f"{found.complexity:.4f}")  # 0.75 log 1.5 + 0.25 log 0.5
+        0.1308
     """
-    if not isinstance(state, TelicState):
-        raise TypeError(f"state must be a TelicState, not {type(state).__name__}")
-    policy, initial, limits = _arguments(policy, initial, tolerance, max_steps)
-    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(state))
-    return _nearest(experiences_of, policy, state, initial, limits, per_step, on_failure)
+    require_state(state)
+    given = trace_family(experiences_of, policy, state, per_step)
+    return _nearest(given, _settings(tolerance, max_steps, on_failure), _initial(given, initial), state)
 
 
 def best_policy(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     goal: Goal | TelicState,
     *,
@@ -99,121 +123,128 @@ def best_policy(
     max_steps: ArrayLike = 1000,
     on_failure: OnFailure = "nan",
 ) -> BestPolicy:
-    """The policy within `delta` nats of `policy` with the highest value of a goal, or nearest to a state.
+    """The policy with `KL(P_θ || P_policy) <= delta` that has a goal's highest value, or is nearest a state.
 
-    The answer stays inside the budget by more than its rounding error. Derivatives reach `delta` too.
-    Other arguments are those of `nearest_policy`.
+    Toward a state, this is line 5 of Algorithm 2 in Amir et al. The answer stays inside the budget by more
+    than its rounding error. Derivatives reach `delta` too. Other arguments are those of `nearest_policy`.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> print(f"{tx.best_policy(coin, jnp.zeros(2), tx.Goal(), delta=0.1308).value:.3f}")
+        0.750
     """
     require_shape("delta", delta, ())
-    policy, _, limits = _arguments(policy, None, tolerance, max_steps)
-    limits = limits._replace(valid=limits.valid & require_within("delta", delta, 0, math.inf))
-    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(goal))
-    return _best(
-        experiences_of, policy, strongly_typed(goal), as_setting(delta), limits, per_step, on_failure
-    )
+    require_within("delta", delta, 0, math.inf)
+    given = trace_family(experiences_of, policy, goal, per_step)
+    return _best(given, _settings(tolerance, max_steps, on_failure), strongly_typed(goal), as_setting(delta))
 
 
 def goal_complexity_curve(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     goal: Goal | TelicState,
     deltas: Float[ArrayLike, " D"],
     **options: Any,
 ) -> BestPolicy:
-    """`best_policy` for each budget (Fig. 6); every array of the result has a leading axis for them."""
-    require_shape("deltas", deltas, ("D",))
-    require_within("deltas", as_float(deltas), 0, math.inf)
-    policy, goal = as_parameters(policy), strongly_typed(goal)
-    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(goal))
-    return _over_budgets(experiences_of, policy, goal, as_setting(deltas), _as_values(options))
+    """`best_policy`, with its options, for each budget along a leading axis (Amir et al., Fig. 6).
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> [f"{v:.3f}" for v in tx.goal_complexity_curve(coin, jnp.zeros(2), tx.Goal(), [0, 0.1308]).value]
+        ['0.500', '0.750']
+    """
+    given = trace_family(experiences_of, policy, goal, options.pop("per_step", False))
+    return _curve(_best, (given, _settings(**options), strongly_typed(goal)), _axis("deltas", deltas))
 
 
 def granularity_complexity_curve(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     state_of: Callable[[Array], TelicState],
     epsilons: Float[ArrayLike, " E"],
     **options: Any,
 ) -> NearestPolicy:
-    """`nearest_policy` in `state_of(epsilon)` for each sensitivity (Fig. 5), along a leading axis."""
-    require_shape("epsilons", epsilons, ("E",))
-    require_within("epsilons", as_float(epsilons), 0, math.inf)
-    policy, states = as_parameters(policy), jax.vmap(state_of)(as_float(epsilons))
-    if not isinstance(states, TelicState):
-        raise TypeError(f"state_of must return a TelicState, not {type(states).__name__}")
-    experiences_of = CurrentExperiences(experiences_of, policy, states.lower.shape[-1])
-    return _over_states(experiences_of, policy, states, _as_values(options))
+    """`nearest_policy` in `state_of(epsilon)` for each sensitivity, on a leading axis (Amir et al., Fig. 5).
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> best_bin = lambda epsilon: tx.TelicState(1 - epsilon)
+        >>> found = tx.granularity_complexity_curve(coin, jnp.zeros(2), best_bin, [0.25])
+        >>> print(f"{found.complexity[0]:.4f}")
+        0.1308
+    """
+    states, initial = jax.vmap(state_of)(_axis("epsilons", epsilons)), options.pop("initial", None)
+    require_state(states, "what state_of returns")
+    one = TelicState(np.zeros(states.lower.shape[1:]))
+    given = trace_family(experiences_of, policy, one, options.pop("per_step", False))
+    return _curve(_nearest, (given, _settings(**options), _initial(given, initial)), states)
 
 
-def _arguments(policy: PyTree, initial: Any, tolerance: Any, max_steps: Any) -> tuple[PyTree, PyTree, Limits]:
-    policy, initial = as_parameters(policy), None if initial is None else as_parameters(initial)
-    if initial is not None and jax.tree.map(np.shape, initial) != jax.tree.map(np.shape, policy):
+def require_state(state: object, name: str = "state") -> None:
+    """Raise unless this is a telic state."""
+    if not isinstance(state, TelicState):
+        raise TypeError(f"{name} must be a TelicState, not {type(state).__name__}")
+
+
+def _settings(
+    tolerance: ArrayLike | None = None, max_steps: ArrayLike = 1000, on_failure: OnFailure = "nan"
+) -> Settings:
+    return Settings.of(tolerance, max_steps, on_failure, largest=1)
+
+
+def _initial(given: TracedFamily, initial: PyTree) -> PyTree:
+    initial = given.policy if initial is None else as_parameters(initial, "initial")
+    if jax.tree.map(np.shape, initial) != jax.tree.map(np.shape, given.policy):
         raise ValueError("initial must have the structure and shapes of policy")
-    valid = True if tolerance is None else require_within("tolerance", tolerance, 0, 1)
-    tolerance = None if tolerance is None else as_setting(tolerance)
-    return policy, initial, Limits(tolerance, as_setting(max_steps, int), valid)
+    return initial
 
 
-def _as_values(options: dict[str, Any]) -> dict[str, Any]:
-    """Options with their numbers as arrays, so that new ones do not recompile."""
-    given = {name: value for name, value in options.items() if value is not None}
-    require_within("tolerance", given.get("tolerance", 0), 0, 1)
-    forms = {"tolerance": as_setting, "max_steps": lambda n: as_setting(n, int), "initial": as_parameters}
-    return options | {name: form(given[name]) for name, form in forms.items() if name in given}
-
-
-def _valid(limits: Limits, family: Family, goal: Goal | TelicState) -> Limits:
-    return limits._replace(valid=limits.valid & family.valid() & goal.valid())
+def _axis(name: str, values: ArrayLike) -> Float[Array, " N"]:
+    require_shape(name, values, ("N",))
+    require_within(name, as_float(values), 0, math.inf)
+    return strongly_typed(as_float(values))
 
 
 @jit
-def _nearest(
-    experiences_of: Callable,
-    policy: PyTree,
-    state: TelicState,
-    initial: PyTree,
-    limits: Limits,
-    per_step: bool,
-    on_failure: OnFailure,
-) -> NearestPolicy:
-    family = Family(experiences_of, policy, n_features_of(state), per_step)
-    start = family.origin if initial is None else flatten(initial)[0].astype(family.origin.dtype)
+def _curve[Result](search: Callable[..., Result], fixed: tuple, points: PyTree) -> Result:
+    return eqx.filter_vmap(lambda point: search(*fixed, point))(points)
+
+
+def last_nearest(family: Family, state: TelicState, start: Array, settings: Settings) -> NearestPolicy:
+    """`nearest_policy` with a flat `policy`, and in an unsolved lane the last iterate's `complexity`."""
     fixed = detach((family, state, start))
-    outcome, shortfall = enter(*fixed, _valid(limits, *fixed[:2]))
+    outcome, shortfall = enter(*fixed, settings.only_if(fixed[0].valid() & fixed[1].valid()))
     point, multipliers = outcome.state[:2]
     active = (multipliers != 0) | (state.lower == state.upper)
     bounds = jnp.where(active, family.to_search(jnp.where(multipliers > 0, state.lower, state.upper)), 0)
     program = Program(family, None, bounds, active, jnp.asarray(False), point.metric)
-    found = differentiable(program, outcome, point.values[0], point.values[1:], on_failure)
-    nearest = flatten(policy)[1](found.x)
-    multipliers = (found.multipliers / family.scale).astype(start.dtype)
-    moments = family.to_user(found.moments)
-    return NearestPolicy(*outcome[1:], nearest, found.value, moments, multipliers, shortfall)
+    value, x, multipliers, _, moments = differentiable(program, outcome, point.values[1:], settings)
+    multipliers = (multipliers / family.scale).astype(start.dtype)
+    return NearestPolicy(*outcome[1:], x, value, family.to_user(moments), multipliers, shortfall)
 
 
 @jit
-def _best(
-    experiences_of: Callable,
-    policy: PyTree,
-    goal: Goal | TelicState,
-    delta: Array,
-    limits: Limits,
-    per_step: bool,
-    on_failure: OnFailure,
-) -> BestPolicy:
-    family = Family(experiences_of, policy, n_features_of(goal), per_step)
+def _nearest(given: TracedFamily, settings: Settings, initial: PyTree, state: TelicState) -> NearestPolicy:
+    family, rebuild = Family(given), flatten(given.policy)[1]
+    found = last_nearest(family, state, flatten(initial)[0].astype(family.origin.dtype), settings)
+    complexity = bare(found.complexity, found.status)
+    return dataclasses.replace(found, policy=rebuild(found.policy), complexity=complexity)
+
+
+@jit
+def _best(given: TracedFamily, settings: Settings, goal: Target, delta: Array) -> BestPolicy:
+    family, rebuild = Family(given), flatten(given.policy)[1]
     delta = delta.astype(family.origin.dtype)
     fixed = detach((family, goal, delta))
-    outcome = spend(*fixed, _valid(limits, *fixed[:2]))
+    outcome = spend(*fixed, settings.only_if(fixed[0].valid() & fixed[1].valid() & (delta >= 0)))
     if isinstance(goal, Goal):
         outcome = _in_users_units(outcome, fixed[0], detach(goal))
     point, active = outcome.state.point, (outcome.state.multipliers != 0) & (delta > 0)
     program = Program(family, goal, jnp.where(active, delta, 0), active, delta == 0, point.metric)
     moments = fixed[0].moments(point.x) if isinstance(goal, TelicState) else point.carry
-    found = differentiable(program, outcome, point.values[1], moments, on_failure)
-    value = found.value if isinstance(goal, TelicState) else -found.value
-    best = flatten(policy)[1](found.x)
-    return BestPolicy(*outcome[1:], best, value, found.complexity, family.to_user(found.moments))
+    value, x, _, complexity, moments = differentiable(program, outcome, moments, settings)
+    value = bare(value if isinstance(goal, TelicState) else -value, outcome.status)
+    return BestPolicy(*outcome[1:], rebuild(x), value, complexity, family.to_user(moments))
 
 
 def _in_users_units(outcome: Outcome[Search], family: Family, goal: Goal) -> Outcome[Search]:
@@ -223,19 +254,3 @@ def _in_users_units(outcome: Outcome[Search], family: Family, goal: Goal) -> Out
     point = search.point._replace(values=search.point.values.at[0].set(value))
     search = search._replace(point=point, multipliers=unit * search.multipliers)
     return outcome._replace(state=search, residual=unit * outcome.residual)
-
-
-@jit
-def _over_budgets(
-    experiences_of: Callable, policy: PyTree, goal: Any, deltas: Array, options: dict
-) -> BestPolicy:
-    return eqx.filter_vmap(lambda delta: best_policy(experiences_of, policy, goal, delta=delta, **options))(
-        deltas
-    )
-
-
-@jit
-def _over_states(
-    experiences_of: Callable, policy: PyTree, states: TelicState, options: dict
-) -> NearestPolicy:
-    return eqx.filter_vmap(lambda state: nearest_policy(experiences_of, policy, state, **options))(states)

@@ -2,7 +2,8 @@
 
 import enum
 import math
-from typing import NamedTuple
+import reprlib
+from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -10,13 +11,19 @@ from jaxtyping import PyTree
 
 from telicjax.core.status import AbstractResult, Status
 from telicjax.numerics.parameters import rebuild_all
+from telicjax.telic.control.policy_search import SEARCH_ADVICE
 from telicjax.telic.control.solver.explorer import Explorer, Node
 from telicjax.telic.representation import Representation
 from telicjax.telic.state import TelicState
 
 
 class Reason(enum.StrEnum):
-    """Why a state was or was not reached. Only the first three are proofs."""
+    """Why a state was or was not reached. Only the first three are proofs.
+
+    Examples:
+        >>> print(tx.Reason.NO_BUDGET)
+        delta is 0, so the policy cannot change
+    """
 
     REACHED = "reached"
     INFEASIBLE = "infeasible: no distribution that the policy can be changed into is in the state"
@@ -39,6 +46,12 @@ class Reachability(AbstractResult):
         distances: the least telic distance to each state from any policy tried; 0 if it was reached.
         reasons: a `Reason` for each state.
         inserted: whether each state was added by `make_controllable`.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> found = tx.reachable_states(coin, jnp.zeros(2), [tx.TelicState(0.6)], delta=0.05)
+        >>> found.controllable, len(found.chains[0])
+        (True, 2)
     """
 
     states: list[TelicState]
@@ -47,6 +60,11 @@ class Reachability(AbstractResult):
     distances: list[float]
     reasons: list[Reason]
     inserted: list[bool]
+    _advice: ClassVar = SEARCH_ADVICE | {
+        Status.STEP_LIMIT: "Raise delta or max_splits, or max_steps if a step was not solved.",
+        Status.NO_PROGRESS: "Check that some policy is in each state, or use float64 (JAX_ENABLE_X64=1).",
+        Status.INFEASIBLE: "Check delta, and the states' bounds and their units.",
+    }
 
     @property
     def reachable(self) -> list[bool]:
@@ -55,18 +73,29 @@ class Reachability(AbstractResult):
 
     @property
     def controllable(self) -> bool:
-        """Whether every state has one (Eq. 23)."""
+        """Whether every state has one (Amir et al., Eq. 23)."""
         return all(self.reachable)
 
     @property
     def representation(self) -> Representation:
         """The states as a representation in which inserted ones, and the later of them, win overlaps."""
-        size = len(self.states)
-        later = [
-            size + len(chain) if new else i
-            for i, (new, chain) in enumerate(zip(self.inserted, self.chains, strict=True))
+        size, lengths = len(self.states), np.array([len(chain) for chain in self.chains])
+        return Representation(self.states, precedence=np.where(self.inserted, size + lengths, range(size)))
+
+    def _shown(self) -> dict[str, object]:
+        return {}
+
+    def _lines(self) -> list[str]:
+        title, *advice = super()._lines()
+        lines = [
+            f"states reached: {sum(self.reachable)} of {len(self.states)}, inserted: {sum(self.inserted)}"
         ]
-        return Representation(self.states, precedence=np.array(later))
+        lines[0] += f", steps in the longest chain: {max(map(len, self.divergences))}"
+        for reason in list(Reason)[1:]:
+            if which := [i for i, found in enumerate(self.reasons) if found == reason]:
+                least = min(self.distances[i] for i in which)
+                lines.append(f"states {reprlib.repr(which)}, least distance {least:.3g}: {reason}")
+        return [title, *lines, *advice]
 
 
 class Finding(NamedTuple):
@@ -80,12 +109,12 @@ class Finding(NamedTuple):
     status: Status = Status.CONVERGED
 
 
-def finding_for(explorer: Explorer, index: int, state: TelicState, otherwise: Reason) -> Finding:
+def finding_for(explorer: Explorer, index: int, otherwise: Reason) -> Finding:
     """What is known of one of the given states."""
+    state, attempts = explorer.states[index], explorer.attempts[index]
     if index in explorer.reached:
         return Finding(state, explorer.reached[index])
-    attempts = explorer.attempts[index]
-    if attempts[0].status == Status.INFEASIBLE:
+    if explorer.infeasible(index):
         return Finding(state, None, math.inf, Reason.INFEASIBLE)
     distance = float(np.fmin.reduce([attempt.after for attempt in attempts]))
     if explorer.delta == 0:
@@ -100,7 +129,7 @@ def summarize(explorer: Explorer, findings: list[Finding], failures: dict[Reason
     states, ends, distances, reasons, inserted, statuses = map(list, zip(*findings, strict=True))
     paths = [[] if end is None else end.path() for end in ends]
     nodes = list(set().union(*paths))
-    policies = dict(zip(nodes, rebuild_all(explorer.policy, [node.x for node in nodes]), strict=True))
+    policies = dict(zip(nodes, rebuild_all(explorer.given.policy, [node.x for node in nodes]), strict=True))
     chains = [[policies[node] for node in path] for path in paths]
     divergences = [[node.divergence for node in path[1:]] for path in paths]
     worst = max(*statuses, *(failures.get(reason, Status.CONVERGED) for reason in reasons))

@@ -1,8 +1,9 @@
 """Intermediate telic states placed by gradient, so that the largest step on the way to a target is least."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,17 +15,16 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from telicjax.core.checks import Valid, as_float, as_setting, is_traced, require_count, require_within
 from telicjax.core.logspace import logsumexp, safe_divide, safe_log
 from telicjax.core.sharding import jit
-from telicjax.core.status import AbstractResult, Status, verdict, worst
+from telicjax.core.status import AbstractResult, Status, bare, verdict, worst
 from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.linear.dense import einsum, matmul
 from telicjax.numerics.loop import Outcome, choose, converge
-from telicjax.numerics.parameters import as_parameters, finite, flatten
+from telicjax.numerics.parameters import finite, flatten
 from telicjax.numerics.settings import Settings
 from telicjax.numerics.training import Optimizer
-from telicjax.telic.control.policy_search import nearest_policy
-from telicjax.telic.control.solver.family import CurrentExperiences, Family
-from telicjax.telic.control.solver.programs import n_features_of
-from telicjax.telic.experiences.base import AbstractExperiences, Standard
+from telicjax.telic.control.policy_search import SEARCH_ADVICE, last_nearest, require_state
+from telicjax.telic.control.solver.family import ExperiencesOf, Family, TracedFamily, trace_family
+from telicjax.telic.experiences.base import AbstractExperiences, Reliability, Standard
 from telicjax.telic.goals import as_experiences
 from telicjax.telic.learning.goal_design import train_goal
 from telicjax.telic.state import TelicState
@@ -40,12 +40,24 @@ class Waypoints(AbstractResult):
     Attributes:
         centres: each waypoint's expected features, or NaN in a slot that is not used.
         policies: the policy at each waypoint and then in the target, stacked along a first axis.
-        divergences: `KL(next || previous)` for each step.
+        divergences: `KL(next || previous)` for each step, or NaN for one that was not solved.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> print(f"{tx.place_waypoints(coin, jnp.zeros(2), tx.TelicState(0.9), 1).centres[0, 0]:.2f}")
+        0.72
     """
 
     centres: Float[Array, "W K"]
     policies: PyTree
     divergences: Float[Array, " W+1"]
+    _advice: ClassVar = SEARCH_ADVICE | {
+        Status.STEP_LIMIT: "Raise steps, or loosen tolerance.",
+        Status.NO_PROGRESS: "The steps stayed uneven. Try fewer waypoints, or float64 (JAX_ENABLE_X64=1).",
+    }
+
+    def _shown(self) -> dict[str, object]:
+        return {"largest_step": np.max(np.asarray(self.divergences), -1)} | super()._shown()
 
     @property
     def largest_step(self) -> Float[Array, ""]:
@@ -60,7 +72,7 @@ class Waypoints(AbstractResult):
 
 
 def place_waypoints(
-    experiences_of: Callable[[PyTree], Any],
+    experiences_of: ExperiencesOf,
     policy: PyTree,
     state: TelicState,
     n_waypoints: Int[ArrayLike, ""],
@@ -72,27 +84,32 @@ def place_waypoints(
     tolerance: ArrayLike = 1e-2,
     on_failure: OnFailure = "nan",
 ) -> Waypoints:
-    """Minimize the largest step of a chain in which each policy is the `nearest_policy` at the next waypoint.
+    """Minimize `max_t KL(P_{t+1} || P_t)` over chains of `nearest_policy` steps from waypoint to waypoint.
 
+    The largest step is the least `delta` with which the chain meets Amir et al., Eq. 23.
     The waypoints start at equal divergences on the line to the target's nearest policy, and are trained as by
     `learn_goal`, by default with Adam at a decaying rate. With `max_waypoints` to fix the shapes,
     `n_waypoints` can be traced.
+
+    Examples:
+        >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
+        >>> print(f"{tx.place_waypoints(coin, jnp.zeros(2), tx.TelicState(0.9), 1).largest_step:.2f}")
+        0.10
     """
     if max_waypoints is None:
         max_waypoints = require_count("n_waypoints", n_waypoints)
     valid = require_within("n_waypoints", n_waypoints, 0, require_count("max_waypoints", max_waypoints))
     if not is_traced(n_waypoints):
         require_count("n_waypoints", n_waypoints, 0)
-    policy = as_parameters(policy)
-    experiences_of = CurrentExperiences(experiences_of, policy, n_features_of(state))
-    count, steps = jnp.where(valid, as_setting(n_waypoints), jnp.nan), require_count("steps", steps)
+    require_state(state)
+    given = trace_family(experiences_of, policy, state, per_step)
+    count = jnp.where(valid, as_setting(n_waypoints), jnp.nan)
     # Starting at 1 gives `learn_goal` a size against which to judge the way that is left.
-    dtype = jnp.result_type(*filter(eqx.is_inexact_array, jax.tree.leaves(policy)))
+    dtype = jnp.result_type(*filter(eqx.is_inexact_array, jax.tree.leaves(given.policy)))
     strides = np.ones((max_waypoints, 1 + len(state.lower)), dtype)
     updates = None if optimizer is None else Optimizer(optimizer, strides)
-    valid = jnp.asarray(require_within("tolerance", tolerance, 0, 0.5))
-    options = (as_setting(tolerance), valid, steps, on_failure)
-    return _place(experiences_of, policy, state, count, strides, updates, per_step, options)
+    settings = Settings.of(tolerance, require_count("steps", steps), on_failure, largest=0.5)
+    return _place(given, state, count, strides, updates, settings, int(steps))
 
 
 class _Centred(AbstractExperiences):
@@ -116,7 +133,7 @@ class _Centred(AbstractExperiences):
         standard = self.base.standardized()
         return standard._replace(offset=standard.offset - self.offset)
 
-    def reliability(self, multipliers: Float[Array, " K"], status: Int[Array, ""]) -> Any:
+    def reliability(self, multipliers: Float[Array, " K"], status: Int[Array, ""]) -> Reliability:
         return self.base.reliability(multipliers, status)
 
     def valid(self) -> Valid:
@@ -176,29 +193,25 @@ def _guides(family: Family, way: Array, places: Array) -> tuple[Array, Float[Arr
 
 @jit
 def _place(
-    experiences_of: Callable,
-    policy: PyTree,
+    given: TracedFamily,
     state: TelicState,
     count: Array,
-    strides: Array | np.ndarray,
+    strides: ArrayLike,
     optimizer: Optimizer | None,
-    per_step: bool,
-    options: tuple[Array, Array, int, OnFailure],
+    settings: Settings,
+    steps: int,
 ) -> Waypoints:
-    (origin, rebuild), (*_, steps, on_failure) = flatten(policy), options
-    family = detach(Family(experiences_of, policy, len(state.lower), per_step))
+    (origin, rebuild), family, strides = flatten(given.policy), detach(Family(given)), jnp.asarray(strides)
     target = [(bound - family.offset).astype(origin.dtype) for bound in (state.lower, state.upper)]
     used = ~(jnp.arange(len(strides))[:, None] >= count)
 
     def centred(policy: PyTree) -> _Centred:
-        return _Centred(as_experiences(experiences_of(policy), len(state.lower)), family.offset)
+        return _Centred(as_experiences(given.experiences_of(policy), given.n_features), family.offset)
 
-    def advance(x: Array, bounds: Any) -> tuple[Array, tuple]:
-        found = nearest_policy(
-            centred, rebuild(x), TelicState(*bounds), per_step=per_step, on_failure=on_failure
-        )
-        x = flatten(found.policy)[0]
-        return x, (x, found.complexity, found.status)
+    def advance(x: Array, bounds: list[Array]) -> tuple[Array, tuple]:
+        around = Family(dataclasses.replace(given, experiences_of=centred), x)
+        found = last_nearest(around, TelicState(*bounds), x, Settings.of(None, 1000, settings.on_failure))
+        return found.policy, (found.policy, found.complexity, found.status)
 
     def walk(guides: Array, through: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         # Waypoints that are the moments of policies can be met, however the features depend on each other.
@@ -224,9 +237,7 @@ def _place(
 
     if optimizer is None:
         optimizer = Optimizer(optax.adam(optax.cosine_decay_schedule(0.02, steps, 0.01)), strides)
-    learned = train_goal(
-        largest, strides, optimizer, None, steps, Settings.of(options[0], steps, on_failure, valid=options[1])
-    )
+    learned = train_goal(largest, strides, optimizer, None, steps, settings)
     centres, (points, divergences, statuses) = chain(learned.goal)
     # A step that failed makes every later one invalid, so the first failure is the cause.
     cause = statuses[jnp.argmax(statuses != 0)]
@@ -236,4 +247,4 @@ def _place(
     status = jnp.where(cause != 0, cause, worst(learned.status, spare * Status.NO_PROGRESS))
     centres = jnp.where(used, centres + family.offset[None], jnp.nan).astype(origin.dtype)
     policies = eqx.filter_vmap(rebuild)(points)
-    return Waypoints(status, learned.residual, learned.steps, centres, policies, divergences)
+    return Waypoints(status, learned.residual, learned.steps, centres, policies, bare(divergences, statuses))

@@ -7,11 +7,15 @@ Each goal is a monitor that reads the episode's states one by one. Its own state
 import abc
 import dataclasses
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
+
+import jax
+from jaxtyping import ArrayLike
 
 from telicjax.core.checks import require_count
 
+type Place = ArrayLike | Collection[int] | Callable
 Letter = frozenset[int]
 """The places that a state is in, each named by its `id`."""
 
@@ -28,7 +32,11 @@ class TemporalGoal(abc.ABC):
 
     It is judged on all of an episode's states, from the first to the last.
 
-    >>> goal = reach(3).then(reach(7).within(20)).then(reach(9).within(20)) & avoid([4, 5])
+    Examples:
+        >>> goal, env = tx.reach(1).then(tx.reach(2).within(1)), tx.GridWorld.from_text("S..").environment
+        >>> walks = tx.TemporalExperiences(tx.TabularPolicy.uniform(3, 4), env, goal, 2)
+        >>> print(f"{walks.moments[0]:.4f}")  # east twice
+        0.0625
     """
 
     def within(self, steps: int) -> "TemporalGoal":
@@ -80,9 +88,10 @@ class TemporalGoal(abc.ABC):
     def verdicts(self) -> set[Verdict]:
         """The verdicts that may come before the episode ends."""
 
-    @abc.abstractmethod
-    def places(self) -> Iterator[Any]:
+    def places(self) -> Iterator[Place]:
         """Every argument of `reach` and `avoid`."""
+        parts = (part for part in jax.tree.leaves(vars(self)) if isinstance(part, TemporalGoal))
+        return (place for part in parts for place in part.places())
 
     def advance(self, state: Hashable, letter: Letter) -> Hashable:
         """The next state."""
@@ -93,23 +102,32 @@ class TemporalGoal(abc.ABC):
         return bool(state) if type(state) is Verdict else self.presumed(state)
 
 
-def reach(place: Any) -> TemporalGoal:
+def reach(place: Place) -> TemporalGoal:
     """Be in the place at some time; starting there counts.
 
     A place is a state, a list of states, a boolean mask over the states, or a function that says whether one
     observation is in it. Only a function serves in a `Simulator`.
+
+    Examples:
+        >>> tx.Automaton(tx.reach(2), tx.GridWorld.from_text("S..").environment).holds.tolist()
+        [[False], [True]]
     """
     if isinstance(place, TemporalGoal):
         raise ValueError("place must be states or a function of an observation, not a goal")
     return _Reach(sorted(place) if isinstance(place, set | frozenset) else place)
 
 
-def avoid(place: Any) -> TemporalGoal:
-    """Never be in the place, which is given as for `reach`."""
+def avoid(place: Place) -> TemporalGoal:
+    """Never be in the place, which is given as for `reach`.
+
+    Examples:
+        >>> tx.Automaton(tx.avoid(2), tx.GridWorld.from_text("S..").environment).holds.tolist()
+        [[True], [False]]
+    """
     return ~reach(place)
 
 
-def _require_goal(goal: Any) -> TemporalGoal:
+def _require_goal(goal: object) -> TemporalGoal:
     if not isinstance(goal, TemporalGoal):
         raise ValueError(f"goal must be made with reach or avoid, not {type(goal).__name__}")
     return goal
@@ -117,7 +135,7 @@ def _require_goal(goal: Any) -> TemporalGoal:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Reach(TemporalGoal):
-    place: Any
+    place: Place
 
     def start(self, opening: bool) -> Hashable:
         return None
@@ -131,7 +149,7 @@ class _Reach(TemporalGoal):
     def verdicts(self) -> set[Verdict]:
         return {Verdict.ACHIEVED}
 
-    def places(self) -> Iterator[Any]:
+    def places(self) -> Iterator[Place]:
         yield self.place
 
 
@@ -151,9 +169,6 @@ class _Not(TemporalGoal):
 
     def verdicts(self) -> set[Verdict]:
         return {Verdict(not verdict) for verdict in self.goal.verdicts()}
-
-    def places(self) -> Iterator[Any]:
-        return self.goal.places()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -176,9 +191,6 @@ class _All(TemporalGoal):
         each = [part.verdicts() for part in self.parts]
         return set.intersection(*each) | (set.union(*each) & {Verdict.FAILED})
 
-    def places(self) -> Iterator[Any]:
-        return (place for part in self.parts for place in part.places())
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Within(TemporalGoal):
@@ -197,9 +209,6 @@ class _Within(TemporalGoal):
 
     def verdicts(self) -> set[Verdict]:
         return set(Verdict)
-
-    def places(self) -> Iterator[Any]:
-        return self.goal.places()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -228,10 +237,5 @@ class _Sequence(TemporalGoal):
         return state[0] == len(self.stages) - 1 and self.stages[-1].presumed(state[1])
 
     def verdicts(self) -> set[Verdict]:
-        final = (
-            stage.verdicts() for stage, retry in zip(self.stages, self.retries, strict=True) if not retry
-        )
+        final = (stage.verdicts() for i, stage in enumerate(self.stages) if not self.retries[i])
         return (self.stages[-1].verdicts() & {Verdict.ACHIEVED}) | (set.union(*final) & {Verdict.FAILED})
-
-    def places(self) -> Iterator[Any]:
-        return (place for stage in self.stages for place in stage.places())

@@ -1,10 +1,8 @@
 """A policy whose memory is what a temporal goal says to remember."""
 
-from typing import Any
-
 from jaxtyping import Array, Int, PyTree
 
-from telicjax.policies.acting import AbstractConditionedPolicy
+from telicjax.policies.acting import AbstractConditionedPolicy, PolicyLike
 from telicjax.telic.temporal.automaton import Automaton
 
 
@@ -12,9 +10,14 @@ class AutomatonPolicy(AbstractConditionedPolicy):
     """A policy that observes `(automaton state, observation)`.
 
     The inner policy may be a `TabularPolicy` of shape `[Q, S, A]`, or a network with `inputs=(Q, size)`.
+
+    Examples:
+        >>> automaton = tx.Automaton(tx.reach(2), tx.GridWorld.from_text("S..").environment)
+        >>> tx.AutomatonPolicy(tx.TabularPolicy.uniform(2, 3, 4), automaton).n_contexts  # reached, or not yet
+        2
     """
 
-    policy: Any
+    policy: PolicyLike
     automaton: Automaton
 
     @property
@@ -24,9 +27,7 @@ class AutomatonPolicy(AbstractConditionedPolicy):
     def first_record(self, observation: PyTree) -> Int[Array, ""]:
         return self.automaton.start(observation)
 
-    def next_record(
-        self, record: Array, observation: PyTree, action: Array, arrival: PyTree
-    ) -> Int[Array, ""]:
+    def next_record(self, record: Array, observation: PyTree, action: Array, arrival: PyTree) -> Array:
         return self.automaton.step(record, arrival)
 
     def context(self, record: Array) -> Int[Array, ""]:

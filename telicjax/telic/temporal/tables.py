@@ -1,48 +1,44 @@
 """Compiling temporal goals on the host: the letters that they read, and their table of transitions."""
 
-import collections
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
+from scipy.sparse import csgraph, csr_array
 
-from telicjax.core.checks import is_traced, require
-from telicjax.telic.temporal.goals import Letter, TemporalGoal, Verdict
+from telicjax.core.checks import Valid, is_traced, require
+from telicjax.telic.temporal.goals import Letter, Place, TemporalGoal, Verdict
 
 MAX_AUTOMATON_STATES = 20_000
 MAX_AUTOMATON_TRANSITIONS = 300_000
 
 
-def is_in(place: Any, observation: PyTree) -> Array:
+def is_in(place: Callable, observation: PyTree) -> Array:
     """1 if the observation is in a place that is given as a function, else 0."""
     inside = jnp.asarray(place(observation))
     if inside.dtype != bool or inside.size != 1:
-        raise ValueError(
-            f"a place's function must return one boolean, not {inside.dtype}{list(inside.shape)}"
-        )
+        raise ValueError(f"a place's function must return one boolean, not {jax.typeof(inside).str_short()}")
     return inside.reshape(()).astype(jnp.int32)
 
 
-def _mask(place: Any, size: int) -> tuple[Any, Any]:
+def _mask(place: Place, size: int) -> tuple[Array | np.ndarray, Valid]:
     """The states in a place, and whether it names only states that exist."""
     if callable(place):
         with jax.ensure_compile_time_eval():
             return jax.vmap(lambda state: is_in(place, state))(jnp.arange(size, dtype=jnp.int32)) == 1, True
-    xp: Any = jnp if is_traced(place) else np
-    states = xp.asarray(place)
+    states = jnp.asarray(place) if is_traced(place) else np.asarray(place)
     if states.dtype == bool and states.shape == (size,):
         return states, True
     message = f"a place must be a list of states from 0 to {size - 1}, or a mask; for a cell use state_at"
     if states.ndim > 1 or isinstance(place, tuple) or (states.dtype.kind not in "iu" and states.size):
         raise ValueError(message)
     valid = require(lambda _, s: (s >= 0) & (s < size), states, message=message)
-    return xp.isin(xp.arange(size), states), valid
+    return (jnp.isin if is_traced(place) else np.isin)(np.arange(size), states), valid
 
 
-def finite_alphabet(places: list, size: int) -> tuple[list[Letter], Any]:
+def finite_alphabet(places: list, size: int) -> tuple[list[Letter], Array | np.ndarray]:
     """Only the combinations of known places that some state is in; traced places may combine in any way."""
     masks = [(place, *_mask(place, size)) for place in places]
     known = [(place, np.asarray(mask)) for place, mask, _ in masks if not is_traced(mask)]
@@ -101,22 +97,15 @@ def transition_table(
 
 def fewest_letters(table: np.ndarray, holds: np.ndarray) -> np.ndarray:
     """From each state to one that `holds`, or the number of states if there is no way."""
-    sources = [set() for _ in table]
-    for state, row in enumerate(table.tolist()):
-        for successor in set(row):
-            sources[successor].add(state)
-    fewest = np.where(holds, 0, len(table)).tolist()
-    queue = collections.deque(np.flatnonzero(holds).tolist())
-    while queue:
-        state = queue.popleft()
-        for source in sources[state]:
-            if fewest[source] > fewest[state] + 1:
-                fewest[source] = fewest[state] + 1
-                queue.append(source)
-    return np.array(fewest, np.int32)
+    size = len(table)
+    edges = csr_array(
+        (np.ones(table.size), table.ravel(), np.arange(size + 1) * table.shape[1]), (size, size)
+    )
+    fewest = csgraph.dijkstra(edges.T, indices=np.flatnonzero(holds), unweighted=True, min_only=True)
+    return np.minimum(fewest, size).astype(np.int32)
 
 
-def count_merges(table: np.ndarray, labels: Any, size: int) -> int:
+def count_merges(table: np.ndarray, labels: Array | np.ndarray, size: int) -> int:
     """`Automaton.merges`, rounded up to a power of 2 so that moving a place seldom recompiles."""
     ordered = np.sort(table[:size], axis=0)
     repeats = np.sum((ordered[1:] == ordered[:-1]) & (ordered[1:] < size), axis=0)

@@ -41,9 +41,9 @@ def limits(v):
 
 
 COMPILED = [
-    *(("control.policy_search", name) for name in ("_nearest", "_best", "_over_budgets", "_over_states")),
+    *(("control.policy_search", name) for name in ("_nearest", "_best", "_curve")),
     ("control.waypoints", "_place"),
-    ("learning.goal_design", "train"),
+    ("learning.goal_design", "train_goal"),
     ("learning.gradient", "_learn"),
     ("learning.adaptation", "_descend"),
 ]

@@ -58,6 +58,14 @@ def test_a_split_representation_is_reachable_and_the_bare_target_is_not():
     recheck(result, 0.1)
 
 
+def test_a_result_prints_its_counts_and_why_a_state_was_missed():
+    result = tx.make_controllable(coin, logit(0.1), [*TARGET, tx.TelicState(2, 3)], delta=0.1, epsilon=0.02)
+    title, counts, missed, *_, advice = str(result).splitlines()
+    assert title.startswith("Reachability: INFEASIBLE") and "Check delta" in advice
+    assert counts == "  states reached: 5 of 6, inserted: 4, steps in the longest chain: 5"
+    assert missed.startswith("  states [5], least distance inf: infeasible")
+
+
 def test_the_last_step_leaves_an_inserted_state_that_overlaps_the_target():
     result = tx.make_controllable(coin, logit(0.1), TARGET, delta=0.1, epsilon=0.05)
     assert [int(result.representation.index(coin(chain[-1]))) for chain in result.chains] == [0, 1, 2, 3, 4]

@@ -132,6 +132,8 @@ def test_a_rebound_global_and_an_arm_that_softmax_rounds_to_zero(dtype, monkeypa
         found = tx.nearest_policy(pulls, jnp.array([gap, 0.0]), tx.TelicState(0.7))
         expected = binary_kl(share, 0.5) - np.log(2) + (1 - share) * gap
         assert found.converged and found.complexity == pytest.approx(expected, rel=1e-5)
+    unsolved = tx.nearest_policy(pulls, jnp.zeros(2), tx.TelicState(0.7), max_steps=1)
+    assert np.isnan(unsolved.complexity) and "STEP_LIMIT" in str(unsolved) and "=" not in str(unsolved)
 
 
 def central_difference(function, x, direction, step=1e-4):
@@ -173,6 +175,19 @@ def test_the_second_derivative_in_the_budget():
         (lambda: tx.best_policy(coin, 0.0, tx.Goal(), delta=-1), "delta"),
         (lambda: tx.best_policy(coin, lambda x: x, tx.Goal(), delta=1), "closes over"),
         (lambda: tx.best_policy(jnp.exp, 0.0, tx.Goal(), delta=1), "must return experiences"),
+        (lambda: tx.best_policy(lambda x: None, 0.0, tx.Goal(), delta=1), "must return experiences"),
+        (lambda: tx.best_policy(lambda x: (coin(x), x), 0.0, tx.Goal(), delta=1), "not tuple"),
+        (
+            lambda: tx.best_policy(pulls, np.zeros(3), tx.Goal(), delta=1),
+            r"shape \[3\], failed: choice_probs",
+        ),
+        (
+            lambda: tx.best_policy(lambda x: coin(x @ np.ones(2)), np.zeros(3), tx.Goal(), delta=1),
+            r"shape \[3\], failed",
+        ),
+        (lambda: tx.best_policy(lambda x: coin(np.exp(x)), 0.0, tx.Goal(), delta=1), "jax.numpy in place"),
+        (lambda: tx.best_policy(0.0, coin, tx.Goal(), delta=1), "must be a function of a policy"),
+        (lambda: tx.place_waypoints(coin, 0.0, tx.Goal(), 1), "must be a TelicState"),
         (lambda: tx.best_policy(coin, np.nan, tx.Goal(), delta=1), "policy"),
         (lambda: tx.best_policy(coin, 0.0, tx.Goal([1, 1]), delta=1), "features"),
         (lambda: tx.nearest_policy(coin, 0.0, tx.TelicState(0.7), initial=np.zeros(2)), "initial"),

@@ -2,22 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
+from telicjax.core.checks import is_traced, require_count, require_shape, require_within
 from telicjax.core.sharding import jit
 from telicjax.core.status import Status
 from telicjax.numerics.linear.dense import matmul
-from telicjax.numerics.parameters import finite, flatten
-from telicjax.telic.control.solver.family import Family
-from telicjax.telic.control.solver.programs import Limits, spend
+from telicjax.numerics.parameters import finite
+from telicjax.numerics.settings import Settings
+from telicjax.telic.control.solver.family import ExperiencesOf, Family, TracedFamily, trace_family
+from telicjax.telic.control.solver.programs import spend
+from telicjax.telic.representation import Representation, require_states
 from telicjax.telic.state import TelicState
 
+MAX_SEARCHED_STATES = 1000
 # Every batch has this many lanes, so that its size never recompiles; unused lanes take no step.
 _LANES = 8
 
@@ -49,32 +53,40 @@ class Attempt(NamedTuple):
     status: Status
 
 
-class _Group(NamedTuple):
-    """The policies that entered one state together, and that state's `[2, K]` bounds."""
-
-    nodes: list[Node]
-    bounds: np.ndarray | None
+type _Job = tuple[int, Node, np.ndarray | None]
+"""A target, the node to step from, and the `[2, K]` bounds of the state that it entered."""
 
 
 class Explorer:
-    """Finds `reached`, a node in each state that it can, and keeps every attempt on the others."""
+    """Finds `reached`, a node in each state that it can, and keeps every attempt on the others.
+
+    `untried` holds for each target the groups of nodes that entered a state together, with its bounds.
+    """
 
     def __init__(
         self,
-        experiences_of: Callable[[PyTree], Any],
+        experiences_of: ExperiencesOf,
         policy: PyTree,
-        states: Sequence[TelicState],
-        delta: float,
+        states: Sequence[TelicState] | Representation,
+        delta: ArrayLike,
         per_step: bool,
-        tolerance: np.ndarray | None,
+        tolerance: ArrayLike | None,
         max_steps: int,
     ) -> None:
+        if is_traced((policy, states, delta, tolerance)):
+            raise ValueError("policy, states and delta must be concrete; only best_policy can be traced")
+        states = states.states if isinstance(states, Representation) else states
+        require_states(states)
+        if len(states) > MAX_SEARCHED_STATES:
+            raise ValueError(f"states has {len(states):,} states; the limit is {MAX_SEARCHED_STATES:,}")
+        self.states, self.delta = list(states), float(nonnegative("delta", delta, (), high=math.inf))
+        self.settings = Settings.of(None, require_count("max_steps", max_steps))
+        self.given = trace_family(experiences_of, policy, states[0], per_step)
         self.bounds = np.array([(state.lower, state.upper) for state in states], float)
-        described = _describe(experiences_of, policy, self.bounds.shape[-1])
-        x, moments, deviations, spread, offset, one_sided, valid = map(np.asarray, described)
+        x, moments, deviations, spread, offset, one_sided, valid = map(np.asarray, _describe(self.given))
         if not (valid and np.isfinite(moments).all()):
             raise ValueError("experiences_of gives invalid experiences for policy, such as NaN probabilities")
-        self.root, self.delta, self.eps = Node(x, moments, deviations), delta, float(np.finfo(x.dtype).eps)
+        self.root, self.eps = Node(x, moments, deviations), float(np.finfo(x.dtype).eps)
         finite = np.where(np.isfinite(self.bounds), self.bounds, moments)
         self.relative, rounding = max(100 * self.eps, 1e-8), 4 * self.eps * np.abs(finite)
         self.loosest = self.relative * (np.abs(finite - moments) + spread) + rounding
@@ -83,28 +95,27 @@ class Explorer:
         own = np.where(one_sided & (finite == offset), np.inf, self.relative * np.abs(finite - offset))
         self.slack = np.minimum(self.loosest, own + rounding)
         if tolerance is not None:
+            tolerance = nonnegative("tolerance", tolerance, (), states[0].lower.shape)
             self.slack = self.loosest = np.broadcast_to(tolerance, finite.shape)
         self.units = np.where(spread > 0, spread, 1)
-        self.policy, self.experiences_of, self.per_step = policy, experiences_of, per_step
-        self.limits = np.asarray(delta, x.dtype), np.asarray(max_steps, np.int32)
         self.reached = dict.fromkeys(self._holding(self.root), self.root)
         self.attempts: list[list[Attempt]] = [[] for _ in states]
-        self.untried: list[list[_Group]] = [[] for _ in states]
+        self.untried: list[list[tuple[list[Node], np.ndarray | None]]] = [[] for _ in states]
         self.solves = 0
         self.add([self.root], None)
 
     def add(self, nodes: list[Node], bounds: np.ndarray | None) -> None:
         """Continue from nodes that have entered a new state with these bounds."""
         for target in self.open():
-            self.untried[target].append(_Group(nodes, bounds))
+            self.untried[target].append((nodes, bounds))
 
     def open(self) -> list[int]:
         """The states that are neither reached nor proved to be out of reach."""
-        return [
-            target
-            for target, tried in enumerate(self.attempts)
-            if target not in self.reached and not (tried and tried[0].status == Status.INFEASIBLE)
-        ]
+        return [i for i in range(len(self.states)) if i not in self.reached and not self.infeasible(i)]
+
+    def infeasible(self, target: int) -> bool:
+        """Whether the step from the default policy proved that no distribution is in the state."""
+        return any(attempt.status == Status.INFEASIBLE for attempt in self.attempts[target][:1])
 
     def nearest(self, target: int) -> Attempt:
         """The attempt on a target that began nearest to it."""
@@ -115,9 +126,9 @@ class Explorer:
         while targets := [target for target in self.open() if self.untried[target]]:
             jobs = []
             for target in targets:
-                pairs = [(i, node) for i, group in enumerate(self.untried[target]) for node in group.nodes]
+                pairs = [(i, node) for i, (nodes, _) in enumerate(self.untried[target]) for node in nodes]
                 place, node = pairs[np.argmin(self._gaps([node for _, node in pairs], target))]
-                jobs.append((target, node, self.untried[target].pop(place).bounds))
+                jobs.append((target, node, self.untried[target].pop(place)[1]))
             self._attempt(jobs)
 
     def exhaust(self) -> None:
@@ -129,26 +140,22 @@ class Explorer:
             self._attempt(self._far_edges())
             self.explore()
 
-    def _far_edges(self) -> list[tuple[int, Node, Any]]:
+    def _far_edges(self) -> list[_Job]:
         """Walk toward each open state through the reached ones, going as far into each as a step allows.
 
         The first policy found in a state is at its near edge, from where the next state may be too far.
         """
         states = [state for state, node in self.reached.items() if node is not self.root]
-        fronts: dict[int, tuple[Node, Any]] = dict.fromkeys(self.open(), (self.root, None))
+        fronts: dict[int, tuple[Node, np.ndarray | None]] = dict.fromkeys(self.open(), (self.root, None))
         routes = {}
         for target in fronts:
             gaps = self._gaps([self.root, *(self.reached[state] for state in states)], target)
             routes[target] = [states[i] for i in np.argsort(gaps[1:]) if gaps[1 + i] < gaps[0]]
         while legs := [(target, route.pop()) for target, route in routes.items() if route]:
-            legs = [
-                (target, state) for target, state in legs if state not in self._holding(fronts[target][0])
-            ]
-            steps = [
-                (fronts[t][0], self.bounds[t], _inset(self.bounds[s], 2 * self.slack[s])) for t, s in legs
-            ]
+            legs = [(t, s) for t, s in legs if s not in self._holding(fronts[t][0])]
+            steps = [(fronts[t][0], self.bounds[t], self._aim(s)) for t, s in legs]
             for (target, state), attempt in zip(legs, self._solve(steps), strict=True):
-                if self.lawful(attempt.node) and state in self._holding(attempt.node):
+                if state in self._entered(attempt.node):
                     fronts[target] = (attempt.node, self.bounds[state])
         return [(target, *front) for target, front in fronts.items() if front[0] is not self.root]
 
@@ -162,19 +169,19 @@ class Explorer:
         lower, upper = np.moveaxis(self.bounds + slack * [[-1], [1]], 1, 0)
         return np.flatnonzero(np.all((lower <= node.moments) & (node.moments <= upper), 1)).tolist()
 
-    def _aim(self, target: int, node: Node, home: np.ndarray | None) -> np.ndarray:
+    def _aim(self, target: int, node: Node | None = None, home: np.ndarray | None = None) -> np.ndarray:
         """The target's bounds, drawn in past rounding error and any overlap with the state being left."""
         lower, upper = self.bounds[target]
-        if home is not None:
+        if node is not None and home is not None:
             lower = np.where((node.moments < lower) & (home[1] < upper), np.maximum(lower, home[1]), lower)
             upper = np.where((node.moments > upper) & (home[0] > lower), np.minimum(upper, home[0]), upper)
         return _inset(np.array([lower, upper]), 2 * self.slack[target])
 
-    def lawful(self, node: Node) -> bool:
-        """Whether the step to a node is within the budget."""
-        return bool(node.divergence <= self.delta)
+    def _entered(self, node: Node) -> list[int]:
+        """The states that hold a node, if the step to it is within the budget."""
+        return self._holding(node) if node.divergence <= self.delta else []
 
-    def _attempt(self, jobs: list[tuple[int, Node, Any]]) -> None:
+    def _attempt(self, jobs: list[_Job]) -> None:
         """Step toward each target from a node in a state with the given bounds; record what is entered."""
         attempts = self._solve([(node, self._aim(target, node, home)) for target, node, home in jobs])
         # A state on the edge of what is achievable has no inside to aim at.
@@ -187,36 +194,35 @@ class Explorer:
         entered: dict[int, list[Node]] = {}
         for (target, _, _), attempt in zip(jobs, attempts, strict=True):
             self.attempts[target].append(attempt)
-            for state in self._holding(attempt.node) if self.lawful(attempt.node) else ():
+            for state in self._entered(attempt.node):
                 if state not in self.reached:
                     entered.setdefault(state, []).append(attempt.node)
         self.reached |= {state: min(nodes, key=lambda n: len(n.path())) for state, nodes in entered.items()}
         for state, nodes in entered.items():
             self.add(nodes, self.bounds[state])
 
-    def _deepen(self, jobs: list[tuple[int, Node, Any]], attempts: list[Attempt], depth: float) -> None:
+    def _deepen(self, jobs: list[_Job], attempts: list[Attempt], depth: float) -> None:
         """Aim further in where a step just missed: behind an outlier, a miss has no measurable distance."""
         steps = {}
-        for i, ((target, parent, home), (node, _, distance, _)) in enumerate(
-            zip(jobs, attempts, strict=True)
-        ):
+        for i, (target, parent, home) in enumerate(jobs):
+            node, _, distance, _ = attempts[i]
             if distance < 100 * self.eps and target not in self._holding(node):
                 miss = np.abs(node.moments - np.clip(node.moments, *self.bounds[target]))
                 steps[i] = parent, _inset(self._aim(target, parent, home), depth * miss)
         for i, attempt in zip(steps, self._solve(list(steps.values())), strict=True):
-            if self.lawful(attempt.node) and jobs[i][0] in self._holding(attempt.node):
+            if jobs[i][0] in self._entered(attempt.node):
                 attempts[i] = attempts[i]._replace(node=attempt.node)
 
     def _solve(self, steps: list[tuple]) -> list[Attempt]:
         """Each step is a parent, the bounds to aim at and perhaps bounds to stay in."""
-        attempts = []
+        attempts, delta = [], np.asarray(self.delta, self.root.x.dtype)
         for first in range(0, len(steps), _LANES):
             batch = steps[first : first + _LANES]
             rows = [(parent.x, *rest) for parent, *rest in batch]
             columns = zip(*rows, *[rows[0]] * (_LANES - len(rows)), strict=True)
             arrays = [np.array(column, self.root.x.dtype) for column in columns]
             used = np.arange(_LANES) < len(batch)
-            found = _steps(self.experiences_of, self.policy, *self.limits, self.per_step, used, *arrays)
+            found = _steps(self.given, self.settings, delta, used, *arrays)
             results = zip(batch, *map(np.asarray, found), strict=False)
             for (parent, *_), x, moments, deviations, values, before, status in results:
                 divergence = math.nan if status >= Status.INFEASIBLE else max(float(values[1]), 0)
@@ -227,13 +233,20 @@ class Explorer:
         return attempts
 
 
+def nonnegative(name: str, value: ArrayLike, *shapes: tuple[int, ...], high: float = 1e300) -> np.ndarray:
+    """A setting on the host, checked."""
+    require_shape(name, value, *shapes)
+    require_within(name, np.asarray(value, float), 0, high)
+    return np.asarray(value, float)
+
+
 def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
     return bounds + np.minimum(margin, (bounds[1] - bounds[0]) / 4) * [[1], [-1]]
 
 
 @jit
-def _describe(experiences_of: Callable, policy: PyTree, n_features: int) -> tuple[Any, ...]:
-    family = Family(experiences_of, policy, n_features, False)
+def _describe(given: TracedFamily) -> tuple[ArrayLike, ...]:
+    family, n_features = Family(given), given.n_features
     model, _, scale, *_ = family.experiences_at(family.origin).standardized()
     _, mean, covariance = model.cumulants(jnp.zeros(n_features, family.origin.dtype))
     spread = scale * jnp.sqrt(jnp.maximum(jnp.diagonal(covariance), 0))
@@ -249,13 +262,10 @@ def _point(family: Family, x: Array) -> tuple[Array, Array, Array]:
 
 
 @jit
-def _steps(
-    experiences_of: Callable, policy: PyTree, delta: Any, max_steps: Any, per_step: bool, *lanes: Any
-) -> tuple[Array, ...]:
+def _steps(given: TracedFamily, settings: Settings, delta: ArrayLike, *lanes: ArrayLike) -> tuple:
     def step(used: Array, origin: Array, aim: Array, home: Array | None = None) -> tuple:
-        family = Family(experiences_of, flatten(policy)[1](origin), aim.shape[1], per_step)
-        inside = None if home is None else TelicState(*home)
-        outcome = spend(family, TelicState(*aim), delta, Limits(None, max_steps, used), inside)
+        family, within = Family(given, origin), None if home is None else TelicState(*home)
+        outcome = spend(family, TelicState(*aim), jnp.asarray(delta), settings.only_if(used), within)
         x, values = outcome.state.point[:2]
         return *_point(family, x), values, outcome.state.initial, outcome.status
 

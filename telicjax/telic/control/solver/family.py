@@ -1,53 +1,69 @@
 """A policy family as a function of one flat vector."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import Valid, require
+from telicjax.core.checks import Valid, require, require_shape
 from telicjax.core.logspace import safe_divide
-from telicjax.core.tracing import Traced, behavior_of, is_users, traced
+from telicjax.core.tracing import behavior_of, is_users, traced
 from telicjax.numerics.implicit import detach
 from telicjax.numerics.linear.dense import matmul
-from telicjax.numerics.parameters import flatten
+from telicjax.numerics.parameters import as_parameters, flatten
 from telicjax.telic.control.solver.fisher import Measured, count_probes, measure
-from telicjax.telic.control.solver.softening import Line, scaled, tables_of, trace_lines, with_tables
+from telicjax.telic.control.solver.softening import Line, scaled, tables_of, trace_lines
 from telicjax.telic.experiences.base import AbstractExperiences, precision_of
 from telicjax.telic.goals import Goal, as_experiences
 from telicjax.telic.projection.project import telic_distance
 from telicjax.telic.state import TelicState
 
+type Target = Goal | TelicState
+type ExperiencesOf = Callable[[PyTree], PyTree]
+"""From a policy to experiences of any kind with `log_partition` and `divergence`."""
 
-class CurrentExperiences(eqx.Module):
-    """A user's `experiences_of` as it behaves now. Build it outside the search's `jit`."""
 
-    function: Traced
-    methods: Hashable = eqx.field(static=True, repr=False)
+class TracedFamily(eqx.Module):
+    """A user's policy family as compiled searches take it. `methods` tells a user's own kinds apart."""
 
-    def __init__(self, experiences_of: Callable, policy: PyTree, n_features: int) -> None:
-        if not callable(experiences_of):
-            kind = type(experiences_of).__name__
-            raise TypeError(f"experiences_of must be a function of a policy, not {kind}")
-        for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(policy)):
-            require(lambda xp, x: ~xp.isnan(x), leaf, message="policy holds NaN")
-        self.function = traced(experiences_of, policy)
-        output = self.function.output
-        if not (hasattr(output, "log_partition") and hasattr(output, "divergence")):
-            raise TypeError(f"experiences_of must return experiences, not {type(output).__name__}")
+    experiences_of: ExperiencesOf
+    policy: PyTree
+    n_features: int = eqx.field(static=True)
+    per_step: bool = eqx.field(static=True)
+    methods: Hashable = eqx.field(static=True)
 
-        def methods(given: Any) -> tuple:
-            zeros = jnp.zeros(n_features, precision_of(given))
-            return given.log_partition(zeros), given.divergence(given)
 
-        foreign = is_users(output) or not isinstance(output, AbstractExperiences)
-        self.methods = behavior_of(methods, output) if foreign else None
+def trace_family(experiences_of: ExperiencesOf, policy: PyTree, goal: Target, per_step: bool) -> TracedFamily:
+    """Check a search's arguments, and trace `experiences_of` as it behaves now. Call this outside `jit`."""
+    if not callable(experiences_of):
+        raise TypeError(f"experiences_of must be a function of a policy, not {type(experiences_of).__name__}")
+    if not isinstance(goal, Goal | TelicState):
+        raise TypeError(f"goal must be a Goal or a TelicState, not {type(goal).__name__}")
+    policy, by_feature = as_parameters(policy), goal.weights if isinstance(goal, Goal) else goal.lower
+    require_shape("goal", by_feature, ("K",))
+    for leaf in filter(eqx.is_inexact_array, jax.tree.leaves(policy)):
+        require(lambda xp, x: ~xp.isnan(x), leaf, message="policy holds NaN")
+    shapes = [list(leaf.shape) for leaf in jax.tree.leaves(policy) if eqx.is_array(leaf)]
+    name = f"experiences_of, on a policy whose arrays have shape {' and '.join(map(str, shapes))},"
+    try:
+        function = traced(experiences_of, policy, name=name)
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"{name} failed: {error}") from error
+    output, size = function.output, len(by_feature)
+    if not (hasattr(output, "log_partition") and hasattr(output, "divergence")):
+        kind = "an array" if isinstance(output, jax.ShapeDtypeStruct) else type(output).__name__
+        raise TypeError(f"experiences_of must return experiences, such as MarkovExperiences, not {kind}")
+    if (found := getattr(output, "n_features", None)) not in (None, size):
+        raise ValueError(f"the goal or state has {size} features; the experiences have {found}")
 
-    def __call__(self, policy: PyTree) -> Any:
-        return self.function(policy)
+    def methods(given: PyTree) -> tuple:
+        return given.log_partition(jnp.zeros(size, precision_of(given))), given.divergence(given)
+
+    foreign = is_users(output) or not isinstance(output, AbstractExperiences)
+    behavior = behavior_of(methods, output) if foreign else None
+    return TracedFamily(function, policy, size, bool(per_step), behavior)
 
 
 class Family(eqx.Module):
@@ -71,35 +87,32 @@ class Family(eqx.Module):
     horizon: int = eqx.field(static=True)
     probes: int = eqx.field(static=True)
 
-    def __init__(self, experiences_of: Callable, policy: PyTree, n_features: int, per_step: bool) -> None:
-        origin, rebuild = flatten(policy)
+    def __init__(self, given: TracedFamily, origin: Array | None = None) -> None:
+        default, rebuild = flatten(given.policy)
+        self.origin = origin = default if origin is None else origin.astype(default.dtype)
         self.experiences_at = eqx.filter_closure_convert(
-            lambda x: as_experiences(experiences_of(rebuild(x)), n_features), origin
+            lambda x: as_experiences(given.experiences_of(rebuild(x)), given.n_features), origin
         )
-        self.origin, experiences = origin, self.experiences_at(origin)
-        if experiences.n_features != n_features:
-            raise ValueError(
-                f"the goal or state has {n_features} features; the experiences have {experiences.n_features}"
-            )
-        zeros = jnp.zeros(n_features, precision_of(experiences))
+        experiences = self.experiences_at(origin)
+        zeros = jnp.zeros(given.n_features, precision_of(experiences))
         self.offset, self.scale = (zeros + unit for unit in detach(detach(experiences).standardized()[1:3]))
         self.lines, self.gap = trace_lines(self.experiences_at, origin)
         self.softness = jnp.ones((), origin.dtype)
-        self.horizon = _horizon(experiences) if per_step else 1
-        self.probes = count_probes(policy)
+        self.horizon = _horizon(experiences) if given.per_step else 1
+        self.probes = count_probes(given.policy)
 
     def softened(self, share: Array) -> "Family":
         """The family whose origin has this share of the parameters."""
         return eqx.tree_at(lambda f: (f.origin, f.softness), self, (scaled(self.origin, share), share))
 
-    def complexity(self, x: Array, other: Any = 0.0, from_origin: ArrayLike = True) -> Float[Array, ""]:
+    def complexity(self, x: Array, other: ArrayLike = 0.0, from_origin: ArrayLike = True) -> Float[Array, ""]:
         """`KL(P_x || P_origin)`, or from another vector."""
         theirs = self.experiences_at(jnp.where(from_origin, self.origin, other))
         tables = [
             jnp.where(from_origin, line.fill(table, self.softness), table)
             for line, table in zip(self.lines, tables_of(theirs), strict=True)
         ]
-        theirs = with_tables(theirs, tables)
+        theirs = eqx.tree_at(tables_of, theirs, tables)
         return (self.experiences_at(x).divergence(theirs) / self.horizon).astype(x.dtype)
 
     def moments(self, x: Array) -> Float[Array, " K"]:
@@ -126,7 +139,7 @@ class Family(eqx.Module):
         unit = jax.lax.stop_gradient(jnp.max(jnp.abs(weights)))
         return safe_divide(weights, unit), unit
 
-    def score(self, x: Array, goal: Goal | TelicState) -> Float[Array, ""]:
+    def score(self, x: Array, goal: Target) -> Float[Array, ""]:
         """What is minimized, in the user's units: the telic distance to a state, or minus a goal's value."""
         if isinstance(goal, TelicState):
             return telic_distance(self.experiences_at(x), goal).astype(x.dtype)
@@ -141,7 +154,7 @@ class Family(eqx.Module):
         return self.experiences_at(self.origin).valid()
 
 
-def _horizon(experiences: Any) -> int:
+def _horizon(experiences: PyTree) -> int:
     """The steps in an experience, looking through wrappers. A kind that states none has one."""
     if hasattr(experiences, "rollouts"):
         return experiences.rollouts.mask.shape[-1]

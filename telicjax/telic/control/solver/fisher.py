@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from telicjax.numerics.loop import choose
 from telicjax.numerics.parameters import finite
 
 _PROBES = 8
@@ -52,11 +53,8 @@ def measure(
         parabola = jnp.abs(jnp.sum(nudge * gradient) - 2 * value) <= value / 4 + 1e3 * info.eps
         usable = first | parabola | (length < 16 * info.eps)
         counted = usable & ~first & ((owners == index) | (size > _PROBES))
-        found = Measured(
-            jnp.where(first, value, found.value),
-            jnp.where(first, gradient, found.gradient),
-            found.metric + jnp.where(counted, jnp.abs(gradient) / (length * units), 0),
-        )
+        metric = found.metric + jnp.where(counted, jnp.abs(gradient) / (length * units), 0)
+        found = Measured(*choose(first, (value, gradient), found[:2]), metric)
         return index + usable, jnp.where(usable, length, length / 16), found
 
     zeros = jnp.zeros_like(x)

@@ -1,6 +1,7 @@
 """Implicit derivatives of a search over a policy family, from its Karush-Kuhn-Tucker conditions."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +9,13 @@ from jaxtyping import Array, Bool, Float
 
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import Status, bare
-from telicjax.numerics.implicit import OnFailure, Rule, implicit
+from telicjax.numerics.implicit import Rule, implicit
 from telicjax.numerics.linear.dense import matmul, solve_dense
 from telicjax.numerics.linear.krylov import solve_symmetric
 from telicjax.numerics.loop import Outcome
+from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.model import Search
-from telicjax.telic.control.solver.family import Family
-from telicjax.telic.goals import Goal
-from telicjax.telic.state import TelicState
+from telicjax.telic.control.solver.family import Family, Target
 
 _DIRECT_SIZE = 48
 
@@ -30,62 +30,49 @@ class Program(NamedTuple):
     """
 
     family: Family
-    goal: Goal | TelicState | None
+    goal: Target | None
     bounds: Float[Array, " K"]
     active: Bool[Array, " K"]
     pinned: Bool[Array, ""]
     metric: Float[Array, " N"]
 
-    def bounded(self, x: Array) -> Float[Array, " K"]:
-        """The values that the bounds hold, with moments in the search's units."""
-        return self.family.moments(x) if self.goal is None else self.family.complexity(x)[None]
-
-
-class Solution(NamedTuple):
-    """A search's answer, with derivatives. `value` is that of its objective, in the user's units."""
-
-    value: Float[Array, ""]
-    x: Float[Array, " N"]
-    multipliers: Float[Array, " K"]
-    complexity: Float[Array, ""]
-    moments: Float[Array, " K"]
-
 
 def differentiable(
-    program: Program, outcome: Outcome[Search], complexity: Array, moments: Array, on_failure: OnFailure
-) -> Solution:
-    """Attach derivatives in the program. A lane that is infeasible or invalid keeps only its `bare` value."""
-    point, status = outcome.state.point, outcome.status
+    program: Program, outcome: Outcome[Search], moments: Array, settings: Settings
+) -> tuple[Array, ...]:
+    """The objective, `x`, multipliers, complexity and moments, with derivatives in the program.
+
+    A lane that is infeasible or invalid keeps only its `bare` objective.
+    """
+    point, status, on_failure = outcome.state.point, outcome.status, settings.on_failure
+    complexity = point.values[0 if program.goal is None else 1]
     solution = (point.x, jnp.where(program.active, outcome.state.multipliers, 0))
     undefined = (status == Status.INFEASIBLE) | (status == Status.INVALID_INPUT)
     value = jnp.where(undefined, bare(jnp.zeros_like(point.values[0]), status), point.values[0])
+    value = implicit(_VALUE, value, solution, program, status=status, on_failure=on_failure)
     parts = jax.tree.map(lambda part: jnp.where(undefined, jnp.nan, part), (*solution, complexity, moments))
-    return Solution(
-        implicit(_VALUE, value, solution, program, status=status, on_failure=on_failure),
-        *implicit(_PARTS, parts, solution, program, status=status, on_failure=on_failure),
-    )
+    return value, *implicit(_PARTS, parts, solution, program, status=status, on_failure=on_failure)
 
 
 def _lagrangian(solution: tuple[Array, Array], program: Program) -> Array:
-    x, multipliers = solution
-    x = jnp.where(program.pinned, program.family.origin, x)
-    value = program.family.complexity(x) if program.goal is None else program.family.score(x, program.goal)
-    return value - jnp.sum(jnp.where(program.active, multipliers, 0) * (program.bounded(x) - program.bounds))
+    family, goal, bounds, active, pinned, _ = program
+    x = jnp.where(pinned, family.origin, solution[0])
+    value = family.complexity(x) if goal is None else family.score(x, goal)
+    bounded = family.moments(x) if goal is None else family.complexity(x)[None]
+    return value - jnp.sum(jnp.where(active, solution[1], 0) * (bounded - bounds))
 
 
 def _condition(solution: tuple[Array, Array], program: Program) -> tuple[Array, Array]:
     by_x, by_multipliers = jax.grad(_lagrangian)(solution, program)
-    return (
-        jnp.where(program.pinned, solution[0] - program.family.origin, by_x),
-        jnp.where(program.active, by_multipliers, solution[1]),
-    )
+    by_x = jnp.where(program.pinned, solution[0] - program.family.origin, by_x)
+    return by_x, jnp.where(program.active, by_multipliers, solution[1])
 
 
 def _parts(solution: tuple[Array, Array], program: Program) -> tuple[Array, Array, Array, Array]:
     return *solution, program.family.complexity(solution[0]), program.family.moments(solution[0])
 
 
-def _solve(jacobian: Any, rhs: tuple[Array, Array], solution: tuple[Array, Array], program: Program) -> Any:
+def _solve(jacobian: Callable, rhs: tuple[Array, Array], solution: tuple, program: Program) -> tuple:
     """Solve in the units of the Fisher information: along the bounds first, then across them."""
     x, multipliers = solution
     scale = jnp.where(program.pinned, 1, jax.lax.rsqrt(jax.lax.stop_gradient(program.metric)))
