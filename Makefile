@@ -28,7 +28,7 @@ lint: $(VENV)/installed-$(EXTRAS),lint
 # --strict fails on broken links, but only prints the warnings about docstrings, so any other line fails too.
 docs: $(VENV)/installed-$(EXTRAS),docs
 	$(BIN)/zensical build --strict --clean 2>$(VENV)/docs.log || echo "zensical failed" >>$(VENV)/docs.log
-	@! grep -Ev '^(Build (started|finished.*)|No issues found)$$' $(VENV)/docs.log >&2
+	@! grep -Ev '^No issues found$$' $(VENV)/docs.log >&2
 
 figures: $(VENV)/installed-$(EXTRAS),test
 	REDRAW_FIGURES=1 $(PYTEST) tests/test_docs.py -k tutorial
