@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import jax
 import tyro
@@ -11,6 +11,9 @@ import tyro
 from telicjax.io.results import provenance
 from telicjax.studies.runtime.catalog import CONFIGS, builtin_studies
 from telicjax.sweeps.hosts import join_hosts
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def list_studies(study: Annotated[str | None, tyro.conf.Positional] = None) -> None:
@@ -98,12 +101,11 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _show(results: Any, folder: Path) -> None:
+def _show(results: "xr.Dataset", folder: Path) -> None:
     from telicjax.studies.runtime.config import study_module
 
-    print(
-        *study_module(results.attrs["study"]).summary(results), f"Report: {folder / 'report.html'}", sep="\n"
-    )
+    lines = study_module(results.attrs["study"]).summary(results)
+    print(*lines, f"Report: {folder / 'report.html'}", sep="\n")
 
 
 def _cache_compilations() -> None:

@@ -13,6 +13,8 @@ from telicjax.io.text import naming, read_text
 
 MAX_CELLS = 4096 * 4096
 _MAX_BYTES = 2 * MAX_CELLS
+Legend = Mapping[str, str] | None
+"""Symbols to add or override, as in `{"~": "wall"}`."""
 
 
 class Cell(enum.IntEnum):
@@ -34,15 +36,13 @@ _ASCII = _legend(wall="#XxWw@", free=".-F", start="SsAa", goal="Gg", hole="H")
 _MOVINGAI = _legend(wall="@OTW", free=".GS")
 
 
-def read_map(path: str | Path, legend: Mapping[str, str] | None = None) -> Int[np.ndarray, "rows columns"]:
+def read_map(path: str | Path, legend: Legend = None) -> Int[np.ndarray, "rows columns"]:
     """The `Cell` codes of a UTF-8 map file; see `parse_map`. Errors name the file."""
     with naming(path):
         return parse_map(read_text(path, "map", _MAX_BYTES), legend)
 
 
-def read_maps(
-    path: str | Path, legend: Mapping[str, str] | None = None
-) -> Int[np.ndarray, "layouts rows columns"]:
+def read_maps(path: str | Path, legend: Legend = None) -> Int[np.ndarray, "layouts rows columns"]:
     """`read_map` for a file of several maps of one size, with empty lines between them."""
     grids = []
     with naming(path):
@@ -55,8 +55,8 @@ def read_maps(
     return np.stack(grids)
 
 
-def parse_map(text: str, legend: Mapping[str, str] | None = None) -> Int[np.ndarray, "rows columns"]:
-    """The `Cell` codes of a map. `legend` adds or overrides symbols, as in `{"~": "wall"}`."""
+def parse_map(text: str, legend: Legend = None) -> Int[np.ndarray, "rows columns"]:
+    """The `Cell` codes of a map."""
     own = _user_legend(legend or {})
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     lines = original = text.split("\n")
@@ -114,14 +114,9 @@ def _header(lines: list[str], filled: list[int]) -> tuple[int, tuple[int, int] |
 
 
 def _check_row(row: str, width: int, symbols: dict[str, Cell], *, line: int, indent: int) -> None:
-    if unknown := set(row) - symbols.keys():
-        column = min(map(row.index, unknown))
-        raise ValueError(
-            f"line {line}, column {indent + column + 1}: unknown symbol {row[column]!r}; "
-            f'a legend such as {{{row[column]!r}: "wall"}} gives it a meaning'
-        )
-    if len(row) != width:
-        raise ValueError(
-            f"line {line}, column {indent + min(len(row), width) + 1}: "
-            f"the row has {len(row)} cells where {width} are expected"
-        )
+    column, fault = min(len(row), width), f"the row has {len(row)} cells where {width} are expected"
+    if unknown := [symbol for symbol in dict.fromkeys(row) if symbol not in symbols]:
+        column, symbol = row.index(unknown[0]), unknown[0]
+        fault = f'unknown symbol {symbol!r}; a legend such as {{{symbol!r}: "wall"}} gives it a meaning'
+    if unknown or len(row) != width:
+        raise ValueError(f"line {line}, column {indent + column + 1}: {fault}")

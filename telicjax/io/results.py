@@ -56,7 +56,14 @@ def require_storable_names(results: "xr.Dataset") -> None:
 
 
 def save_results(results: "xr.Dataset", path: str | Path, *, overwrite: bool = False) -> None:
-    """Write a Dataset as NetCDF, adding the format version, package versions and device to its attributes."""
+    """Write a Dataset as NetCDF, adding the format version, package versions and device to its attributes.
+
+    Examples:
+        >>> import xarray as xr
+        >>> tx.save_results(xr.Dataset({"distance": 0.5}), "mine.nc")
+        >>> tx.load_results("mine.nc").format_version.item()
+        1
+    """
     require_storable_names(results)
     for name, variable in results.variables.items():
         if isinstance(variable.dtype, np.dtype) and (wide := storable_type(variable.dtype)) != variable.dtype:
@@ -66,7 +73,13 @@ def save_results(results: "xr.Dataset", path: str | Path, *, overwrite: bool = F
 
 
 def load_results(path: str | Path) -> "xr.Dataset":
-    """Read a results file, or the `results.nc` of a results folder, into memory."""
+    """Read a results file, or the `results.nc` of a results folder, into memory.
+
+    Examples:
+        >>> _ = tx.sweep(lambda x: x * x, {"x": [1, 2, 3]}, out="squares")
+        >>> tx.load_results("squares").value.values.tolist()
+        [1, 4, 9]
+    """
     import xarray as xr
 
     path = Path(path) / "results.nc" if Path(path).is_dir() else Path(path)

@@ -5,15 +5,21 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+import xarray as xr
 from jaxtyping import ArrayLike, Float
 from matplotlib.axes import Axes
 
+from telicjax.behavior.measures.complexity import PolicyComplexity
 from telicjax.behavior.measures.estimates import Interval
 from telicjax.core.information import bits
 
 
 def plot_reward_complexity(
-    ax: Axes, measures: Any, *, conditions: Sequence[Any] | None = None, title: str | None = None
+    ax: Axes,
+    measures: PolicyComplexity | xr.Dataset,
+    *,
+    conditions: Sequence[object] | None = None,
+    title: str | None = None,
 ) -> None:
     """Each subject's point and the mean frontier of `policy_complexity`, in one colour for each condition.
 

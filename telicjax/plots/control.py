@@ -16,14 +16,7 @@ def plot_chain(ax: Axes, moments: Float[ArrayLike, " N"], *, epsilon: float = 0.
     moments = np.asarray(moments)
     steps = np.arange(len(moments))
     (line,) = ax.plot(steps, moments, **{"marker": "o", "markersize": 4} | options)
-    ax.bar(
-        steps[1:-1],
-        2 * epsilon,
-        bottom=moments[1:-1] - epsilon,
-        width=0.6,
-        color=line.get_color(),
-        alpha=0.25,
-    )
+    ax.bar(steps[1:-1], 2 * epsilon, 0.6, moments[1:-1] - epsilon, color=line.get_color(), alpha=0.25)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.use_sticky_edges = False
     ax.set_xlabel("step")
@@ -39,7 +32,7 @@ def plot_solved_curve(
 
 
 def plot_walks(ax: Axes, positions: Float[ArrayLike, "N T"], regions: Float[ArrayLike, "K 2"]) -> None:
-    """Walks with time upward (Fig. 3), each in the colour of the region that it ends in, if any."""
+    """Walks with time upward (Amir et al., Fig. 3), each in the colour of the region that it ends in."""
     positions = np.asarray(positions)
     times, ends = np.arange(positions.shape[1]), positions[:, -1]
     ax.plot(positions.T, times, color="0.7", linewidth=0.3)
@@ -59,11 +52,10 @@ def plot_policy_plane(
     delta: float,
     colours: Sequence[str] = REGION_COLOURS,
 ) -> None:
-    """Gaussian policies (Fig. 4): each state, where its margin exceeds `epsilon`, and the budget's edge."""
+    """Gaussian policies (Amir et al., Fig. 4): where each margin exceeds `epsilon`, and the budget's edge."""
     for colour, margin in zip(colours, np.asarray(margins), strict=False):
         if margin.max() > epsilon:
             ax.contourf(means, scales, margin, [epsilon, np.inf], colors=colour, alpha=0.35)
-    ax.contour(
-        means, scales, complexity, [delta / 4, delta / 2, delta], colors="k", linewidths=[0.3, 0.3, 1.2]
-    )
+    levels = [delta / 4, delta / 2, delta]
+    ax.contour(means, scales, complexity, levels, colors="k", linewidths=[0.3, 0.3, 1.2])
     ax.set(xlabel="mean of a step", ylabel="standard deviation of a step")

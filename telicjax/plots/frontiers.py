@@ -42,19 +42,12 @@ def plot_equal_utility(
     Each line is interpolated along every frontier that spans its level; options go to `plot`.
     """
     order = np.argsort(np.asarray(utility), 1)
-    state, goal, utility = (
-        np.take_along_axis(np.asarray(x), order, 1) for x in (state_information, goal_information, utility)
-    )
+    tables = np.array([state_information, goal_information, utility])
+    state, goal, utility = np.take_along_axis(tables, order[None], 2)
+    interpolate = np.vectorize(np.interp, signature="(),(B),(B),(),()->()")
     lines = []
     for level in np.asarray(levels):
-        x, y = (
-            bits(
-                np.array(
-                    [np.interp(level, *curve, np.nan, np.nan) for curve in zip(utility, table, strict=True)]
-                )
-            )
-            for table in (state, goal)
-        )
+        x, y = bits(interpolate(level, utility, np.array([state, goal]), np.nan, np.nan))
         lines += ax.plot(x, y, **{"color": "C0", "marker": "o", "markersize": 3} | options)
         options = options | {"label": None}
         for end in np.flatnonzero(np.isfinite(x))[:1]:

@@ -14,6 +14,9 @@ from telicjax.worlds.grid import MOVES
 
 # On a wider map a lone cell is too small to see, so scattered ones get a dot.
 _WIDEST_LEGIBLE = 60
+# Free cells, walls and holes.
+_SHADES = ListedColormap(["#f4f4f4", "#3a3a3a", "#9db4c8"])
+_CELL_UNITS = {"angles": "xy", "scale_units": "xy", "units": "xy"}
 
 
 def state_cells(grid: Int[ArrayLike, "rows columns"]) -> Int[np.ndarray, "S 2"]:
@@ -25,13 +28,7 @@ def plot_map(ax: Axes, grid: Int[ArrayLike, "rows columns"]) -> None:
     """The walls and holes of `world.grid`. Cell (row, column) is centred at y = row, x = column."""
     grid = np.asarray(grid)
     shades = np.select([grid == Cell.WALL, grid == Cell.HOLE], [1, 2])
-    ax.imshow(
-        shades,
-        cmap=ListedColormap(["#f4f4f4", "#3a3a3a", "#9db4c8"]),
-        vmin=0,
-        vmax=2,
-        interpolation="nearest",
-    )
+    ax.imshow(shades, cmap=_SHADES, vmin=0, vmax=2, interpolation="nearest")
     ax.set_axis_off()
 
 
@@ -66,9 +63,8 @@ def plot_cell_labels(
     count = int(np.max(np.asarray(labels))) + 1
     palette = mpl.colormaps["tab10" if count <= 10 else "tab20" if count <= 20 else "turbo"]
     colours = palette(np.arange(count) if count <= 20 else np.linspace(0.05, 0.95, count))
-    image = plot_cell_values(
-        ax, grid, labels, states, cmap=ListedColormap(colours), vmin=-0.5, vmax=count - 0.5
-    )
+    shades = ListedColormap(colours)
+    image = plot_cell_values(ax, grid, labels, states, cmap=shades, vmin=-0.5, vmax=count - 0.5)
     if states is not None and max(np.shape(grid)) > _WIDEST_LEGIBLE and np.size(states) < np.size(grid) / 50:
         rows, columns = state_cells(grid)[np.asarray(states)].T
         ax.scatter(columns, rows, 25, colours[np.asarray(labels)], edgecolors="white", linewidths=0.5)
@@ -83,14 +79,7 @@ def plot_policy(
     cells, probs = state_cells(grid), np.asarray(probs)
     shown = np.arange(len(cells)) != goal
     down, right = (probs @ MOVES[: probs.shape[1]])[shown].T
-    style = {
-        "angles": "xy",
-        "scale_units": "xy",
-        "scale": 1.2,
-        "units": "xy",
-        "width": 0.1,
-        "pivot": "middle",
-    }
-    ax.quiver(cells[shown, 1], cells[shown, 0], right, down, color="tab:blue", **style)
+    style: dict = {"scale": 1.2, "width": 0.1, "pivot": "middle", "color": "tab:blue"} | _CELL_UNITS
+    ax.quiver(cells[shown, 1], cells[shown, 0], right, down, **style)
     if goal is not None:
         ax.plot(cells[goal, 1], cells[goal, 0], "*", color="tab:red", markersize=12)

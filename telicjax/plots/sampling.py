@@ -19,7 +19,8 @@ def plot_landing_frequency(
 ) -> None:
     """The share of `sets` sets of each size that landed in a telic state, beside `exp(-size × distance)`.
 
-    Bars are exact 95% intervals. Where no set landed, a triangle marks the interval's top.
+    That is Sanov's rate (Amir et al., Eq. 7). Bars are exact 95% intervals. Where no set landed, a triangle
+    marks the interval's top.
     """
     sizes, counts = np.asarray(sizes), np.asarray(counts)
     seen, shares = counts > 0, counts / sets

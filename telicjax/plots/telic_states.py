@@ -28,7 +28,7 @@ def plot_setting_grid(ax: Axes, values: xr.DataArray, *, text: str = "{:.2g}") -
 
 
 def plot_descent(ax: Axes, distances: Float[ArrayLike, " updates"]) -> None:
-    """The `distances` of `learn_policy`, in bits."""
+    """The `distances` of `learn_policy` (Amir et al., Eq. 7) after each update, in bits."""
     ax.plot(bits(np.asarray(distances)))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="update", ylabel="telic distance (bits)", ylim=(0, None))

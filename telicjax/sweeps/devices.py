@@ -62,6 +62,5 @@ def _compiled(mesh: Mesh) -> Callable[[Traced, np.ndarray], list[Array]]:
     mapped = jax.shard_map(
         Traced.__call__, mesh=mesh, in_specs=(everywhere, split), out_specs=split, check_vma=False
     )
-    return jax.jit(
-        mapped, out_shardings=NamedSharding(mesh, everywhere if jax.process_count() > 1 else split)
-    )
+    outputs = NamedSharding(mesh, everywhere if jax.process_count() > 1 else split)
+    return jax.jit(mapped, out_shardings=outputs)

@@ -3,16 +3,19 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from numpy.typing import ArrayLike
 
 from telicjax.io.results import storable_type
 
 if TYPE_CHECKING:
     import xarray as xr
+
+Axes = Mapping[str, ArrayLike]
 
 MAX_POINTS = 2**30
 
@@ -20,7 +23,7 @@ MAX_POINTS = 2**30
 class Grid:
     """Points are numbered in row-major order over every axis but `whole`, which each point spans."""
 
-    def __init__(self, axes: Mapping[str, Any], whole: str | None) -> None:
+    def __init__(self, axes: Axes, whole: str | None) -> None:
         if not isinstance(axes, Mapping) or not axes:
             raise ValueError('axes must name at least one axis, as in {"beta": [0.1, 1]}')
         self.axes = {name: np.array(values) for name, values in axes.items()}
@@ -67,9 +70,7 @@ class Grid:
             stored = f"{name}_output" if name in self.axes else name
             if stored in variables:
                 raise ValueError(f"function returns two outputs that would both be named {stored!r}")
-            variables[stored] = variable.transpose(
-                *(axis for axis in self.axes if axis in variable.dims), ...
-            )
+            variables[stored] = variable.transpose(*self.axes, ..., missing_dims="ignore")
         coordinates = {}
         for name, axis in self.axes.items():
             inner = [f"{name}_dim_{k}" for k in range(axis.ndim - 1)]
@@ -86,9 +87,7 @@ class Grid:
     def output_dims(self, name: str, shape: tuple[int, ...], dims: Mapping[str, Sequence[str]]) -> list[str]:
         """The names of a point's output axes. The first is `whole` if it has that length and no name."""
         named = [dims[name]] if isinstance(dims.get(name), str) else list(dims.get(name, ()))
-        along = (
-            self.whole is not None and shape[:1] == (len(self.axes[self.whole]),) and len(named) < len(shape)
-        )
+        along = self.whole is not None and len(named) < len(shape) and shape[0] == len(self.axes[self.whole])
         leading = [str(self.whole)] if along else []
         if name not in dims:
             return leading + [f"{name}_dim_{k}" for k in range(len(shape) - along)]

@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import PyTree
 
 from telicjax.sweeps.slurm import slurm_task
 
@@ -26,15 +26,19 @@ def join_hosts(
     `processes` and this one's index. With no arguments they come from Slurm, as do this task's GPUs, and
     outside a Slurm step of several tasks nothing is joined. A process exits once another has been silent for
     `timeout` seconds.
+
+    Examples:
+        >>> tx.join_hosts()  # outside Slurm
+        >>> jax.process_count()
+        1
     """
-    given = [value is not None for value in (coordinator, processes, process)]
     if coordinator is not None and processes is not None and process is not None:
         if not 0 <= process < processes:
             raise ValueError(f"process must be from 0 to {processes - 1}, not {process}")
         if not coordinator.rpartition(":")[2].isdigit():
             raise ValueError(f'coordinator must be "host:port", not {coordinator!r}')
         gpus, listening = None, coordinator
-    elif any(given):
+    elif (coordinator, processes, process) != (None, None, None):
         raise ValueError(
             "coordinator, processes and process go together: give all three, or none under Slurm"
         )
@@ -73,17 +77,21 @@ def on_leader[Value](action: Callable[[], Value]) -> Value | None:
     return value
 
 
+def ask_leader[Value](question: Callable[[], Value]) -> Value | None:
+    """What the leader finds, on every process."""
+    return share_json(on_leader(question))
+
+
 def share(array: np.ndarray) -> np.ndarray:
     """The leader's array on every process, bit for bit. Shapes and types must already agree."""
     if jax.process_count() == 1 or not array.size:
         return array
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return (
-        np.array(multihost_utils.broadcast_one_to_all(raw), np.uint8).view(array.dtype).reshape(array.shape)
-    )
+    shared = np.array(multihost_utils.broadcast_one_to_all(raw), np.uint8)
+    return shared.view(array.dtype).reshape(array.shape)
 
 
-def whole(value: Any) -> Any:
+def whole(value: PyTree) -> PyTree:
     """An array in one piece and on no mesh, over whichever devices and hosts it was sharded."""
     if not isinstance(value, jax.Array):
         return value
@@ -96,7 +104,7 @@ def whole(value: Any) -> Any:
     return multihost_utils.process_allgather(value, tiled=True)
 
 
-def share_json(value: Any) -> Any:
+def share_json[Value](value: Value) -> Value:
     """The leader's value on every process."""
     encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
     size = int(share(np.array([encoded.size]))[0])

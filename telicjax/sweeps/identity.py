@@ -35,7 +35,7 @@ def identify(program: Jaxpr) -> tuple[str, str | None]:
 
     Derivative rules hide nothing: those that the function uses were traced with it, and the rest never run.
     """
-    parts: list[Any] = [program]
+    parts: list[Jaxpr | str] = [program]
     if _has_own_vmap_rule(program):
         mapped = jax.vmap(lambda point: jax.core.eval_jaxpr(program, program.consts, point))
         parts.append(jax.make_jaxpr(mapped)(np.zeros(2, np.int32)))
@@ -83,7 +83,7 @@ def _is_opaque(equation: JaxprEqn, known: set[Primitive]) -> bool:
     return equation.primitive not in known or equation.primitive.name == "ffi_call"
 
 
-def _describe(value: Any) -> Iterator[str | bytes]:
+def _describe(value: object) -> Iterator[str | bytes]:
     if hasattr(value, "eqns"):
         yield from _describe_jaxpr(value)
     elif isinstance(value, tuple | list):
@@ -98,17 +98,11 @@ def _describe(value: Any) -> Iterator[str | bytes]:
         yield from sorted(map(str, value))
     elif isinstance(value, jax.tree_util.PyTreeDef):
         yield str(cast(Any, value).num_leaves)
+    elif isinstance(value, type) or not (callable(value) or hasattr(value, "call_wrapped")):
+        yield re.sub(r"0x[0-9a-fA-F]+| at \S+:\d+", "", repr(value))
     else:
         # Derivative rules are opaque objects, whose printed form holds an address or a file's path.
-        yield (
-            re.sub(r"0x[0-9a-fA-F]+| at \S+:\d+", "", repr(value))
-            if _is_plain(value)
-            else type(value).__name__
-        )
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, type) or not (callable(value) or hasattr(value, "call_wrapped"))
+        yield type(value).__name__
 
 
 def _describe_jaxpr(value: Any) -> Iterator[str | bytes]:

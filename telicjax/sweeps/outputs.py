@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,7 +11,7 @@ from jaxtyping import Array
 from telicjax.core.status import Status, worst
 
 
-def named_arrays(output: Any) -> dict[str, Array]:
+def named_arrays(output: object) -> dict[str, Array]:
     """Nested names are joined by `_`, and a lone array is `value`.
 
     Where any part has a `status`, the point's `status` is the worst of them and `converged` goes with it.
@@ -40,15 +39,13 @@ def named_arrays(output: Any) -> dict[str, Array]:
     return named
 
 
-def _leaves(value: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(value: object, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
     if eqx.is_array_like(value):
         yield place, value
         return
     if dataclasses.is_dataclass(value):
-        kept = [
-            f.name for f in dataclasses.fields(value) if f.metadata.get("swept", not f.metadata.get("static"))
-        ]
-        parts = {name: getattr(value, name) for name in kept}
+        kept = [f for f in dataclasses.fields(value) if f.metadata.get("swept", not f.metadata.get("static"))]
+        parts = {field.name: getattr(value, field.name) for field in kept}
     elif isinstance(value, tuple | list):
         parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     elif isinstance(value, Mapping):
@@ -56,8 +53,7 @@ def _leaves(value: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
     elif value is None or callable(value):
         parts = {}
     else:
-        raise ValueError(
-            f"function must return arrays, but {'_'.join(place) or 'its value'} is {type(value).__name__}"
-        )
+        name = "_".join(place) or "its value"
+        raise ValueError(f"function must return arrays, but {name} is {type(value).__name__}")
     for name, part in parts.items():
         yield from _leaves(part, (*place, str(name)))

@@ -8,10 +8,10 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 # Under `vmap`, these generators draw every lane's numbers from the first lane's key.
-_BATCH_DEPENDENT_KEYS = ("key<rbg>", "key<urbg>")
+_BATCH_DEPENDENT_KEYS = {"key<rbg>", "key<urbg>"}
 
 
-def equations(value: Any) -> Iterator[JaxprEqn]:
+def equations(value: object) -> Iterator[JaxprEqn]:
     """Every operation of a jaxpr, however deeply nested."""
     if isinstance(value, tuple | list):
         for item in value:
@@ -33,14 +33,10 @@ def _bytes(aval: Any) -> int:
 
 def draws_by_batch(program: Jaxpr) -> bool:
     """Whether `vmap` would make a point's random numbers depend on the points beside it."""
-    return any(
-        equation.primitive.name == "rng_bit_generator"
-        or (
-            equation.primitive.name.startswith("random_")
-            and any(str(getattr(atom.aval, "dtype", "")) in _BATCH_DEPENDENT_KEYS for atom in equation.invars)
-        )
-        for equation in equations(program)
-    )
+    random = [step for step in equations(program) if step.primitive.name.startswith("random_")]
+    keys = {str(getattr(atom.aval, "dtype", "")) for step in random for atom in step.invars}
+    raw = any(step.primitive.name == "rng_bit_generator" for step in equations(program))
+    return raw or bool(keys & _BATCH_DEPENDENT_KEYS)
 
 
 def is_on_a_mesh(program: Jaxpr) -> bool:

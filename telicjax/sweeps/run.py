@@ -4,19 +4,19 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from telicjax.core.memory import require_memory
 from telicjax.core.status import Status
 from telicjax.io.results import provenance, require_storable_names, storable_type
 from telicjax.sweeps import hosts
 from telicjax.sweeps.devices import over_devices, points_per_chunk
-from telicjax.sweeps.grid import Grid
+from telicjax.sweeps.grid import Axes, Grid
 from telicjax.sweeps.identity import identify
 from telicjax.sweeps.outputs import named_arrays
 from telicjax.sweeps.program import working_bytes
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 
 def sweep(
-    function: Callable[..., Any],
-    axes: Mapping[str, Any],
+    function: Callable[..., PyTree],
+    axes: Axes,
     *,
     key: PRNGKeyArray | None = None,
     out: str | Path | None = None,
@@ -37,7 +37,7 @@ def sweep(
     dims: Mapping[str, Sequence[str]] | None = None,
     memory: float | None = None,
     chunk_size: int | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[object] | None = None,
     progress: bool | str = True,
 ) -> "xr.Dataset":
     """Evaluate `function(**point)` at every combination of the axes' values, compiling it once.
@@ -60,7 +60,13 @@ def sweep(
     Returns:
         A variable per output, over the axes. The attribute `failures` counts the points whose `status` is not
         converged or, if `function` returns no status, that have a NaN output.
+
+    Examples:
+        >>> tx.sweep(lambda x: x * x, {"x": [1, 2, 3]}).value.values.tolist()
+        [1, 4, 9]
     """
+    from tqdm import tqdm
+
     grid, dims = Grid(axes, whole), dims or {}
     if key is not None and "key" in grid.axes:
         raise ValueError('an axis cannot be named "key" when key is given')
@@ -72,9 +78,8 @@ def sweep(
     program, shapes = jax.make_jaxpr(at, return_shape=True)(np.int32(0))
     if unknown := dims.keys() - shapes.keys():
         raise ValueError(f"dims names {sorted(unknown)}, but the outputs are {list(shapes)}")
-    require_memory(
-        "the sweep's output", sum(s.size * s.dtype.itemsize for s in shapes.values()), grid.size, "points"
-    )
+    each = sum(shape.size * shape.dtype.itemsize for shape in shapes.values())
+    require_memory("the sweep's output", each, grid.size, "points")
     values = {name: np.zeros((grid.size, *s.shape), storable_type(s.dtype)) for name, s in shapes.items()}
     labelled = grid.label(values, dims)  # a bad name fails now, not after the work
     if out is not None:
@@ -105,9 +110,9 @@ def sweep(
         return None
 
     if store is not None:
-        if refusal := hosts.share_json(hosts.on_leader(lambda: load(store))):
+        if refusal := hosts.ask_leader(lambda: load(store)):
             raise OtherSweepError(refusal)
-        finished = hosts.share(finished)
+        finished, identity = hosts.share(finished), store.identity
         values = {name: hosts.share(value) if finished.any() else value for name, value in values.items()}
 
     missing = np.flatnonzero(~finished).astype(np.int32)
@@ -115,16 +120,13 @@ def sweep(
     size = points_per_chunk(len(missing), working_bytes(program), mesh, memory, chunk_size)
     compiled = functools.cache(lambda: over_devices(program, mesh, size))  # only if a point is missing
 
-    def compute(points: np.ndarray) -> dict[str, np.ndarray]:
-        padded = compiled()(np.pad(points, (0, size - len(points)), mode="edge"))
-        return {
-            name: np.asarray(value, values[name].dtype)[: len(points)]
-            for name, value in zip(shapes, padded, strict=True)
-        }
-
-    with _progress_bar(grid.size, grid.size - len(missing), progress) as bar:
+    label, shown = progress if isinstance(progress, str) else "sweep", progress and hosts.is_leader()
+    style = {"unit": "point", "leave": False, "delay": 1, "disable": not shown}
+    with tqdm(desc=label, total=grid.size, initial=grid.size - len(missing), **style) as bar:
         for points in (missing[start : start + size] for start in range(0, len(missing), size)):
-            chunk = compute(points)
+            outputs = compiled()(np.pad(points, (0, size - len(points)), mode="edge"))
+            padded = zip(shapes, outputs, strict=True)
+            chunk = {name: np.asarray(value, values[name].dtype)[: len(points)] for name, value in padded}
             keep(points, chunk)
             if store is not None:
                 hosts.on_leader(lambda points=points, chunk=chunk: store.add(points, chunk))
@@ -134,32 +136,15 @@ def sweep(
     results = grid.label(values, dims).assign_attrs(failures=failures, **provenance(), **identity)
     if store is not None:
         hosts.on_leader(lambda: store.finish(results))
-    if failures and progress and hosts.is_leader():
+    if failures and shown:
         print(f"the sweep failed at {failures:,} of its points: {causes}", file=sys.stderr)
     return results
-
-
-def _progress_bar(total: int, done: int, progress: bool | str) -> Any:
-    from tqdm import tqdm
-
-    label = progress if isinstance(progress, str) else "sweep"
-    return tqdm(
-        desc=label,
-        total=total,
-        initial=done,
-        unit="point",
-        leave=False,
-        delay=1,
-        disable=not (progress and hosts.is_leader()),
-    )
 
 
 def _failures(values: dict[str, np.ndarray]) -> tuple[int, str]:
     if "status" in values:
         counts = {code: int(np.sum(values["status"] == code)) for code in Status if code != Status.CONVERGED}
-        causes = [
-            f"{count:,} {code.name.lower().replace('_', ' ')}" for code, count in counts.items() if count
-        ]
+        causes = [f"{n:,} {code.name.lower().replace('_', ' ')}" for code, n in counts.items() if n]
         return sum(counts.values()), ", ".join(causes)
     undefined = [np.isnan(value).reshape(len(value), -1).any(1) for value in values.values() if value.size]
     return int(np.any(undefined, axis=0).sum()), "they hold NaN"

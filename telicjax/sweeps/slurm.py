@@ -48,9 +48,8 @@ def _tasks_on_node(env: Mapping[str, str], tasks: int) -> int:
         return math.ceil(tasks / int(env.get("SLURM_STEP_NUM_NODES", 1)))
     # As in "4(x2),1": four tasks on each of two nodes, and one on a third.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)
-    return [int(count) for count, nodes in runs for _ in range(int(nodes or 1))][
-        int(env.get("SLURM_NODEID", 0))
-    ]
+    by_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    return by_node[int(env.get("SLURM_NODEID", 0))]
 
 
 def _length(listed: str | None) -> int:

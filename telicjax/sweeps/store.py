@@ -1,6 +1,5 @@
 """The folder of a resumable sweep: a manifest that says which sweep it is, and a file per finished chunk."""
 
-import contextlib
 import hashlib
 import io
 import json
@@ -23,11 +22,10 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _CHUNK = r"\d{10}-[0-9a-f]{12}\.npz"
-_ADOPTED = r"[0-9a-f]{16}-[0-9a-f]{64}\.adopted"
+# Empty files that release 0.2.0 wrote. They are not read, but are cleared away with their folder.
+_OLD = r"[0-9a-f]{16}-[0-9a-f]{64}\.adopted"
 _PARTIAL = r"\.[0-9a-f]{32}\.partial"
-STORED = (
-    rf"results\.nc|(chunks/|{_PARTIAL}/)?{_PARTIAL}|(chunks|{_PARTIAL})/(manifest\.json|{_CHUNK}|{_ADOPTED})"
-)
+STORED = rf"results\.nc|(chunks/|{_PARTIAL}/)?{_PARTIAL}|(chunks|{_PARTIAL})/(manifest\.json|{_CHUNK}|{_OLD})"
 """The pattern of every file that a sweep writes in its folder, or that a kill leaves there."""
 
 
@@ -40,25 +38,20 @@ class Store:
 
     def __init__(self, folder: str | Path, identity: dict[str, str], opaque: str | None, trust: bool) -> None:
         """`identity` holds a hash of the grid and of the function, which misses what is behind `opaque`."""
-        self.folder, self.identity, self.opaque, self.trust = Path(folder), identity, opaque, trust
+        self.folder, self.opaque, self.trust = Path(folder), opaque, trust
+        self.identity = identity | {"library_hash": library_hash()}
         self.chunks, self.results = self.folder / "chunks", self.folder / "results.nc"
         self._joined = False
-        self._functions = {identity["function_hash"]}
 
     def read(self, layout: dict[str, np.ndarray]) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Each finished chunk's points and values. Raises unless they are this sweep's, like `layout`."""
         if self.folder.is_file():
             raise NotADirectoryError(f"out must be a folder, but {self.folder} is a file")
-        if not self.chunks.exists():
-            if self.results.exists():
-                self._require_our_results()
-                self._require_transparent()
+        self._joined = self.chunks.exists()
+        self._require_ours()
+        if not (self._joined and self.results.exists()):
             require_writable(self.folder)
-            return
-        upgraded = self._join()
-        if not self.results.exists():
-            require_writable(self.folder)
-        for path in sorted(path for path in self.chunks.iterdir() if re.fullmatch(_CHUNK, path.name)):
+        for path in sorted(path for path in self.chunks.glob("*") if re.fullmatch(_CHUNK, path.name)):
             try:
                 with path.open("rb") as file:
                     arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
@@ -69,16 +62,11 @@ class Store:
             if _layout(values) != _layout(layout):
                 raise self._refusal("holds results for a different function")
             yield points, values
-        if upgraded:
-            with contextlib.suppress(OSError):  # a finished folder may be read-only
-                write_atomically(
-                    self.chunks / f"{library_hash()}-{self.identity['function_hash']}.adopted", b""
-                )
 
     def add(self, points: np.ndarray, values: dict[str, np.ndarray]) -> None:
         """Keep a finished chunk. The first claims the folder, so a function that fails leaves it free."""
         if not self._joined and not self._claim():
-            self._join()
+            self._require_ours()
         self._joined = True
         content = io.BytesIO()
         arrays: dict[str, Any] = {f"output.{name}": value for name, value in values.items()}
@@ -89,7 +77,7 @@ class Store:
     def finish(self, results: "xr.Dataset") -> None:
         """Write the whole result, unless an earlier run has."""
         if self.results.exists():
-            self._require_our_results()
+            self._require_ours()
         else:
             save_results(results, self.results, overwrite=True)
 
@@ -97,7 +85,7 @@ class Store:
         # Renaming a folder fails if another run has got there first, which renaming a file would not.
         draft = self.folder / f".{uuid.uuid4().hex}.partial"
         try:
-            manifest = {"format_version": FORMAT_VERSION, "library_hash": library_hash()} | self.identity
+            manifest = {"format_version": FORMAT_VERSION} | self.identity
             write_atomically(draft / "manifest.json", json.dumps(manifest, indent=1).encode())
             draft.rename(self.chunks)
         except OSError:
@@ -108,52 +96,34 @@ class Store:
             shutil.rmtree(draft, ignore_errors=True)
         return True
 
-    def _join(self) -> bool:
-        """Check that another run's folder holds this sweep; `True` if it is new to this version."""
-        manifest = self.chunks / "manifest.json"
+    def _require_ours(self) -> None:
+        """Raise unless the results and the manifest, where there are any, are this sweep's."""
+        function = self.identity["function_hash"]
+        records = [load_results(self.results).attrs] if self.results.exists() else []
+        # Results that this very function finished vouch for their chunks.
+        trusted = self.trust or any(record.get("function_hash") == function for record in records)
+        for record in records + ([self._manifest()] if self.chunks.exists() else []):
+            if record.get("grid_hash") != self.identity["grid_hash"]:
+                raise self._refusal("holds results for a different grid")
+            if record.get("function_hash") == function:
+                if self.opaque and not self.trust:
+                    hidden = f"this one calls {self.opaque}, whose code and data a trace does not show"
+                    raise self._refusal(f"may hold a different function: {hidden}", trustable=True)
+            elif record.get("library_hash") == library_hash() or not self.chunks.exists():
+                raise self._refusal("holds results for a different function")
+            elif not trusted:
+                reason = "was written with another version of telicjax or JAX"
+                raise self._refusal(f"{reason}, and may hold a different function", trustable=True)
+
+    def _manifest(self) -> dict:
+        path = self.chunks / "manifest.json"
         try:
-            found = dict(json.loads(manifest.read_bytes()))
+            found = dict(json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
-            raise ValueError(
-                f"{self.chunks} is not a sweep's folder: it has no readable manifest.json"
-            ) from None
-        require_known_format(manifest, found.get("format_version"), FORMAT_VERSION)
-        if found.get("grid_hash") != self.identity["grid_hash"]:
-            raise self._refusal("holds results for a different grid")
-        # Under one version a folder has one function: that of its manifest, or the first that was trusted.
-        adopted = [path.stem.partition("-") for path in self.chunks.glob("*.adopted")]
-        versions = {found.get("library_hash"), *(version for version, _, _ in adopted)}
-        self._functions = {found.get("function_hash"), *(function for _, _, function in adopted)}
-        upgraded = library_hash() not in versions
-        if self.identity["function_hash"] in self._functions:
-            self._require_transparent()
-        elif not upgraded:
-            raise self._refusal("holds results for a different function")
-        elif not self.trust:
-            raise self._refusal(
-                "was written with another version of telicjax or JAX, and may hold a different function",
-                trustable=True,
-            )
-        self._functions.add(self.identity["function_hash"])
-        if self.results.exists():
-            self._require_our_results()
-        self._joined = True
-        return upgraded
-
-    def _require_transparent(self) -> None:
-        if self.opaque and not self.trust:
-            raise self._refusal(
-                f"may hold a different function: this one calls {self.opaque}, whose code and data a trace "
-                "does not show",
-                trustable=True,
-            )
-
-    def _require_our_results(self) -> None:
-        owner = load_results(self.results).attrs
-        if owner.get("grid_hash") != self.identity["grid_hash"]:
-            raise self._refusal("holds results for a different grid")
-        if owner.get("function_hash") not in self._functions:
-            raise self._refusal("holds results for a different function")
+            message = f"{self.chunks} is not a sweep's folder: it has no readable manifest.json"
+            raise ValueError(message) from None
+        require_known_format(path, found.get("format_version"), FORMAT_VERSION)
+        return found
 
     def _refusal(self, reason: str, *, trustable: bool = False) -> OtherSweepError:
         advice = [

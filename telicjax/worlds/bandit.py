@@ -12,8 +12,9 @@ from telicjax.worlds.environment import Environment
 class Bandit(eqx.Module):
     """`A` arms, each with its probability of a win, pulled `horizon` times.
 
-    >>> Bandit([0.75, 0.25]).outcome_probs.tolist()
-    [[0.25, 0.75], [0.75, 0.25]]
+    Examples:
+        >>> tx.Bandit([0.75, 0.25]).outcome_probs.tolist()
+        [[0.25, 0.75], [0.75, 0.25]]
     """
 
     win_probs: Float[Array, " A"]

@@ -29,6 +29,11 @@ class Environment(eqx.Module):
         initial: the distribution of the first state.
         done: whether the outcome ends the episode. Features and rewards are zero afterwards.
         legal: the actions available in each state. Policies are renormalized over them.
+
+    Examples:
+        >>> swap = tx.Environment.from_dense([[[0, 1]], [[1, 0]]], initial=[1, 0])
+        >>> swap.successors.tolist()
+        [[[1]], [[0]]]
     """
 
     successors: Int[Array, "S A M"]
@@ -76,9 +81,8 @@ class Environment(eqx.Module):
         """
         xp: Any = jnp if is_traced((transitions, done, legal)) else np
         dense = xp.asarray(transitions)
-        require_shape(
-            "transitions", dense, (len(dense) if dense.ndim else "S", "A", len(dense) if dense.ndim else "S")
-        )
+        size = len(dense) if dense.ndim else "S"
+        require_shape("transitions", dense, (size, "A", size))
         states, actions, _ = dense.shape
         legal = np.ones((states, actions), bool) if legal is None else legal
         require_shape("legal", legal, (states, actions))
@@ -98,12 +102,11 @@ class Environment(eqx.Module):
             ends = xp.asarray(done, bool)
             ends = xp.broadcast_to(ends[..., None] if ends.ndim == 2 else ends, dense.shape)
             done = xp.take_along_axis(ends, successors, axis=-1)
-        return cls(
-            successors, xp.take_along_axis(dense, successors, axis=-1), initial, done=done, legal=legal
-        )
+        probs = xp.take_along_axis(dense, successors, axis=-1)
+        return cls(successors, probs, initial, done=done, legal=legal)
 
     @classmethod
-    def from_gymnasium(cls, gym_env: Any) -> Self:
+    def from_gymnasium(cls, gym_env: object) -> Self:
         """From anything with a transition table `P`, such as FrozenLake, Taxi or CliffWalking."""
         table = gymnasium_table(gym_env)
         legal = table.probs.sum(-1) > 0
@@ -122,8 +125,7 @@ class Environment(eqx.Module):
     def starting_from(self, start: int | Float[ArrayLike, " S"]) -> Self:
         """The same dynamics from one state, or from another initial distribution."""
         if np.ndim(start) == 0:
-            message = f"start must be a state from 0 to {self.n_states - 1}"
-            require(lambda _, s: (s >= 0) & (s < self.n_states) & (s % 1 == 0), start, message=message)
+            require_states(start, self.n_states, f"start must be a state from 0 to {self.n_states - 1}")
             start = jax.nn.one_hot(start, self.n_states, dtype=self.initial.dtype)
         return type(self)(self.successors, self.probs, start, done=self.done, legal=self.legal)
 
@@ -132,23 +134,21 @@ class Environment(eqx.Module):
         return _require_dynamics(self.successors, self.probs, self.initial, self.legal)
 
 
-def _require_outcomes(name: str, probs: Any, legal: Any) -> Valid:
+def require_states(values: ArrayLike, states: int, message: str) -> Valid:
+    """`require` whole numbers from 0 to `states - 1`."""
+    return require(lambda _, s: (s >= 0) & (s < states) & (s % 1 == 0), values, message=message)
+
+
+def _require_outcomes(name: str, probs: ArrayLike, legal: ArrayLike) -> Valid:
     """Rows of illegal actions may be all zero."""
     xp: Any = jnp if is_traced((probs, legal)) else np
-    probs = xp.asarray(probs)
-    unused = ~xp.asarray(legal, bool)[..., None] & xp.all(probs == 0, axis=-1, keepdims=True)
-    return require_distribution(name, xp.where(unused, 1 / probs.shape[-1], probs))
+    table = xp.asarray(probs)
+    unused = ~xp.asarray(legal, bool)[..., None] & xp.all(table == 0, axis=-1, keepdims=True)
+    return require_distribution(name, xp.where(unused, 1 / table.shape[-1], table))
 
 
-def _require_dynamics(successors: Any, probs: Any, initial: Any, legal: Any) -> Valid:
+def _require_dynamics(successors: ArrayLike, probs: ArrayLike, initial: ArrayLike, legal: ArrayLike) -> Valid:
     states = np.shape(initial)[0]
-    return (
-        require(
-            lambda _, s: (s >= 0) & (s < states) & (s % 1 == 0),
-            successors,
-            message=f"successors must be states from 0 to {states - 1}",
-        )
-        & require(lambda _, ok: ok.any(-1), legal, message="legal leaves a state with no action")
-        & _require_outcomes("probs", probs, legal)
-        & require_distribution("initial", initial)
-    )
+    valid = require_states(successors, states, f"successors must be states from 0 to {states - 1}")
+    valid &= require(lambda _, ok: ok.any(-1), legal, message="legal leaves a state with no action")
+    return valid & _require_outcomes("probs", probs, legal) & require_distribution("initial", initial)

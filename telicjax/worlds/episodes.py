@@ -1,23 +1,26 @@
 """Observed behavior: episodes of unequal length, by subject, condition and block."""
 
+import dataclasses
+import operator
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from telicjax.core.checks import as_float, is_traced, require, require_finite, require_shape
-from telicjax.io.tables.labels import Label
+from telicjax.core.printing import AbstractSummary
+from telicjax.io.tables.cells import Table
+from telicjax.io.tables.labels import Given, Label
 from telicjax.io.tables.missing import Missing
-from telicjax.io.tables.ragged import pad_lists, split_rows
+from telicjax.io.tables.ragged import Lists, pad_lists, split_rows
 from telicjax.io.tables.trials import Where, read_trials
 
-if TYPE_CHECKING:
-    import pandas as pd
+Group = ArrayLike | Sequence[Label] | Sequence[Sequence[Label]] | None
 
 
 class Labels(NamedTuple):
@@ -30,7 +33,7 @@ class Labels(NamedTuple):
     block: tuple[Label, ...] | None = None
 
 
-class Episodes(eqx.Module):
+class Episodes(AbstractSummary):
     """`E` episodes padded to `T` steps. Codes count from 0, and -1 is padding or a missed trial.
 
     Attributes:
@@ -44,8 +47,9 @@ class Episodes(eqx.Module):
         dropped: how many of its trials were missed.
         labels: what the codes stand for.
 
-    >>> Episodes.from_lists([[0, 1, 2], [4]], [[1, 1, 0], [3]]).mask.tolist()
-    [[True, True, True], [True, False, False]]
+    Examples:
+        >>> tx.Episodes.from_lists([[0, 1, 2], [4]], [[1, 1, 0], [3]]).mask.tolist()
+        [[True, True, True], [True, False, False]]
     """
 
     states: Int[Array, "E T"]
@@ -64,9 +68,9 @@ class Episodes(eqx.Module):
         *,
         rewards: Float[ArrayLike, "E T"] | None = None,
         mask: Bool[ArrayLike, "E T"] | None = None,
-        subject: Any = None,
-        condition: Any = None,
-        block: Any = None,
+        subject: Group = None,
+        condition: Group = None,
+        block: Group = None,
         dropped: Int[ArrayLike, " E"] | None = None,
         labels: Labels = Labels(),  # noqa: B008
     ) -> None:
@@ -101,41 +105,33 @@ class Episodes(eqx.Module):
             self.subject, subjects = _group("subject", subject, labels.subject, shape[:1])
             self.condition, conditions = _group("condition", condition, labels.condition, shape[:1], shape)
             self.block, blocks = _group("block", block, labels.block, shape[:1])
-            self.dropped = jnp.asarray(
-                np.zeros(shape[0], np.int32) if dropped is None else dropped, jnp.int32
-            )
+            self.dropped = jnp.asarray(np.zeros(shape[0]) if dropped is None else dropped, jnp.int32)
         self.labels = labels._replace(subject=subjects, condition=conditions, block=blocks)
 
     @classmethod
     def from_lists(
         cls,
-        states: Sequence[Any] | None,
-        actions: Sequence[Any] | None = None,
+        states: Lists | None,
+        actions: Lists | None = None,
         *,
-        rewards: Sequence[Any] | None = None,
-        subject: Any = None,
-        condition: Any = None,
-        block: Any = None,
+        rewards: Lists | None = None,
+        subject: Group = None,
+        condition: Group = None,
+        block: Group = None,
     ) -> Self:
         """From one sequence per episode, with one action per state; a last state may go without.
 
         `None` or NaN marks a missed trial.
         """
-        arrays, dropped = pad_lists(states, actions, rewards)
-        return cls(
-            arrays.get("states"),
-            arrays.get("actions"),
-            rewards=arrays.get("rewards"),
-            subject=subject,
-            condition=condition,
-            block=block,
-            dropped=dropped,
-        )
+        arrays, dropped = pad_lists(states=states, actions=actions, rewards=rewards)
+        groups: dict = {"subject": subject, "condition": condition, "block": block}
+        steps = arrays.get("states"), arrays.get("actions")
+        return cls(*steps, rewards=arrays.get("rewards"), **groups, dropped=dropped)
 
     @classmethod
     def from_table(
         cls,
-        table: "str | Path | pd.DataFrame",
+        table: str | Path | Table,
         *,
         state: str | None = None,
         action: str | None = None,
@@ -147,9 +143,9 @@ class Episodes(eqx.Module):
         trial: str | None = None,
         where: Where = None,
         missing: Missing = None,
-        state_labels: Sequence[Any] | None = None,
-        action_labels: Sequence[Any] | None = None,
-        condition_labels: Sequence[Any] | None = None,
+        state_labels: Given = None,
+        action_labels: Given = None,
+        condition_labels: Given = None,
     ) -> Self:
         """From a file or DataFrame with one row a step, given the names of its columns.
 
@@ -159,8 +155,8 @@ class Episodes(eqx.Module):
         until `missing` or the labels say what it is.
 
         Args:
-            trial: a column that numbers the steps of an episode; its gaps are missed trials. By default the
-                rows are in order.
+            trial: a column that numbers the steps of an episode; its gaps are missed trials, unless `where`
+                made them. By default the rows are in order.
             where: reads only the rows with these values, as in `{"task": "choice", "session": [1, 2]}`.
             missing: the codes of a missed trial in the state and action columns, or codes by column name.
             state_labels: every state, in the environment's order, such as `range(1, 101)`. By default those
@@ -168,23 +164,17 @@ class Episodes(eqx.Module):
         """
         named = {"state": state, "action": action, "reward": reward, "subject": subject}
         named |= {"condition": condition, "block": block, "episode": episode, "trial": trial}
-        arrays, labels, dropped = read_trials(
-            table,
-            {role: name for role, name in named.items() if name is not None},
-            where=where,
-            missing=missing,
-            labels={"state": state_labels, "action": action_labels, "condition": condition_labels},
-        )
-        return cls(
-            arrays.get("state"),
-            arrays.get("action"),
-            rewards=arrays.get("reward"),
-            subject=arrays.get("subject"),
-            condition=arrays.get("condition"),
-            block=arrays.get("block"),
-            dropped=dropped,
-            labels=Labels(*map(labels.get, Labels._fields)),
-        )
+        columns = {role: name for role, name in named.items() if name is not None}
+        given = {"state": state_labels, "action": action_labels, "condition": condition_labels}
+        arrays, found, dropped = read_trials(table, columns, missing, given, where)
+        groups = {role: arrays.get(role) for role in ("subject", "condition", "block")}
+        states, actions, rewards = map(arrays.get, ("state", "action", "reward"))
+        labels = Labels(*map(found.get, Labels._fields))
+        return cls(states, actions, rewards=rewards, **groups, dropped=dropped, labels=labels)
+
+    def _shown(self) -> dict[str, PyTree]:
+        sizes = {"subjects": self.n_subjects, "episodes": len(self)}
+        return sizes | {"trials": np.sum(self.mask), "dropped": np.sum(self.dropped)}
 
     def __len__(self) -> int:
         return self.states.shape[-2]
@@ -219,23 +209,15 @@ class Episodes(eqx.Module):
             )
         return int(np.max(np.asarray(codes), initial=0)) + 1
 
-    def select(self, chosen: Any) -> Self:
+    def select(self, chosen: Array | np.ndarray | Sequence[int] | slice) -> Self:
         """The episodes picked by a boolean mask, indices or a slice. Subjects left with none are removed."""
         if not isinstance(chosen, slice) and np.ndim(chosen) > 1:
             raise ValueError("select picks whole episodes; to pick a condition, call by_condition() first")
         picked = jax.tree.map(lambda leaf: np.asarray(leaf)[chosen], self)
         kept, subject = np.unique(picked.subject, return_inverse=True)
         names = self.labels.subject or range(self.n_subjects)
-        return type(self)(
-            picked.states,
-            picked.actions,
-            rewards=picked.rewards,
-            subject=subject,
-            condition=picked.condition,
-            block=picked.block,
-            dropped=picked.dropped,
-            labels=self.labels._replace(subject=tuple(names[i] for i in kept)),
-        )
+        labels = self.labels._replace(subject=tuple(names[i] for i in kept))
+        return dataclasses.replace(picked, subject=subject, labels=labels)
 
     def by_condition(self) -> Self:
         """Episodes in which conditions alternate, cut into one for each condition."""
@@ -244,7 +226,7 @@ class Episodes(eqx.Module):
         host = jax.tree.map(np.asarray, self)
         episode, condition, (rows, steps), slots = split_rows(host.condition, host.states >= 0)
 
-        def moved(values: Any, blank: int) -> Any:
+        def moved(values: np.ndarray, blank: int) -> np.ndarray:
             pieces = np.full((len(episode), slots[1].max(initial=0) + 1), blank, values.dtype)
             pieces[slots] = values[rows, steps]
             return pieces
@@ -265,19 +247,18 @@ class Episodes(eqx.Module):
         """Each episode cut at its first arrival in the state, or in any of several."""
         arrived = jnp.isin(self.states, jnp.asarray(state))
         ended = jnp.cumsum(arrived, axis=-1)
-        return eqx.tree_at(
-            lambda episodes: (episodes.states, episodes.actions, episodes.rewards),
-            self,
-            (
-                jnp.where(ended - arrived > 0, -1, self.states),
-                None if self.actions is None else jnp.where(ended > 0, -1, self.actions),
-                None if self.rewards is None else jnp.where(ended > 0, 0, self.rewards),
-            ),
-            is_leaf=lambda leaf: leaf is None,
-        )
+        actions = None if self.actions is None else jnp.where(ended > 0, -1, self.actions)
+        return with_steps(self, jnp.where(ended - arrived > 0, -1, self.states), actions, ended == 0)
 
 
-def _codes(name: str, values: Any, least: int = -1) -> Any:
+def with_steps[E: Episodes](episodes: E, states: Array, actions: Array | None, rewarded: ArrayLike) -> E:
+    """The episodes with other steps, unchecked, and with rewards only where `rewarded`."""
+    rewards = None if episodes.rewards is None else jnp.where(rewarded, episodes.rewards, 0)
+    steps = operator.attrgetter("states", "actions", "rewards")
+    return eqx.tree_at(steps, episodes, (states, actions, rewards), is_leaf=lambda leaf: leaf is None)
+
+
+def _codes(name: str, values: Array | np.ndarray, least: int = -1) -> Array | np.ndarray:
     message = f"{name} must be whole numbers from 0" + (", or -1 where there is none" if least else "")
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{message}; Episodes.from_table reads text labels")

@@ -1,7 +1,7 @@
 """A walk on the line with Gaussian steps, and the regions that it may end in."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -27,8 +27,9 @@ class Cells(NamedTuple):
 class GaussianWalk(eqx.Module):
     """`horizon` steps from 0. Each of the `K` regions is an interval `(low, high)`, and they may overlap.
 
-    >>> GaussianWalk.around([-2.0, 2.0], radius=1.0, horizon=30).regions.tolist()
-    [[-3.0, -1.0], [1.0, 3.0]]
+    Examples:
+        >>> tx.GaussianWalk.around([-2.0, 2.0], radius=1.0, horizon=30).regions.tolist()
+        [[-3.0, -1.0], [1.0, 3.0]]
     """
 
     regions: Float[Array, "K 2"]
@@ -40,9 +41,7 @@ class GaussianWalk(eqx.Module):
         self.valid()
 
     @classmethod
-    def around(
-        cls, centres: Float[ArrayLike, " K"], *, radius: Float[ArrayLike, "*K"], horizon: int
-    ) -> "GaussianWalk":
+    def around(cls, centres: Float[ArrayLike, " K"], *, radius: Float[ArrayLike, "*K"], horizon: int) -> Self:
         """With the regions `centres ± radius`."""
         centres, radius = jnp.atleast_1d(as_float(centres)), as_float(radius)
         return cls(jnp.stack([centres - radius, centres + radius], -1), horizon)
@@ -51,17 +50,13 @@ class GaussianWalk(eqx.Module):
     def cells(self) -> Cells:
         """The partition of the line on which every region's indicator is constant."""
         ends = self.regions.reshape(-1)
-        before = (ends[None] < ends[:, None]) | (
-            (ends[None] == ends[:, None]) & np.tri(len(ends), k=-1, dtype=bool)
-        )
-        rank = before.sum(1)
+        ties = (ends[None] == ends[:, None]) & np.tri(len(ends), k=-1, dtype=bool)
+        rank = ((ends[None] < ends[:, None]) | ties).sum(1)
         place = jnp.arange(len(ends) + 1)[:, None]
         edges = ends[jnp.argmax(rank[None] == place[:-1], axis=1)]
         inside = (rank[None, 0::2] < place) & (place <= rank[None, 1::2])
         beyond = jnp.full(1, jnp.inf, ends.dtype)
-        return Cells(
-            jnp.concatenate([-beyond, edges]), jnp.concatenate([edges, beyond]), inside.astype(ends.dtype)
-        )
+        return Cells(jnp.append(-beyond, edges), jnp.append(edges, beyond), inside.astype(ends.dtype))
 
     def valid(self) -> Valid:
         """Whether traced regions pass the check that concrete ones passed on construction."""
@@ -79,12 +74,12 @@ def gaussian_log_mass(
 ) -> Float[Array, "..."]:
     """`log P(low <= X <= high)` for `X ~ N(mean, scale²)`, right in value and gradient however far or narrow.
 
-    >>> round(float(gaussian_log_mass(40.0, 41.0)), 2)
-    -804.61
+    Examples:
+        >>> round(float(tx.gaussian_log_mass(40.0, 41.0)), 2)
+        -804.61
     """
-    low, high, mean, scale = (
-        x[..., None] for x in jnp.broadcast_arrays(*map(as_float, (low, high, mean, scale)))
-    )
+    given = jnp.broadcast_arrays(*map(as_float, (low, high, mean, scale)))
+    low, high, mean, scale = (x[..., None] for x in given)
     # A difference of distribution functions cancels. So the density is integrated from its highest point in
     # the interval out to where it is below rounding error, which Gauss-Legendre nodes do to full precision.
     info = jnp.finfo(jnp.result_type(low, high, mean, scale))

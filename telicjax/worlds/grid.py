@@ -1,9 +1,8 @@
 """Grid worlds: states are the free cells in row-major order, and a blocked move stays in place."""
 
 import itertools
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from telicjax.core.checks import as_float, is_traced, require_count, require_shape, require_within
-from telicjax.io.maps import MAX_CELLS, Cell, parse_map, read_map
+from telicjax.io.maps import MAX_CELLS, Cell, Legend, parse_map, read_map
 from telicjax.worlds.environment import Environment
 
 # N, E, S, W, then NE, SE, SW, NW, as (row, column) steps.
@@ -29,8 +28,9 @@ class GridWorld(eqx.Module):
         cells: each state's (row, column).
         grid: the map, as `Cell` codes.
 
-    >>> GridWorld.rooms(2, 3).environment.n_states
-    157
+    Examples:
+        >>> tx.GridWorld.rooms(2, 3).environment.n_states  # six rooms of 25 cells, and seven doorways
+        157
     """
 
     environment: Environment
@@ -70,10 +70,8 @@ class GridWorld(eqx.Module):
     ) -> Self:
         """Square rooms, `size` cells a side, with a doorway in the middle of each inner wall."""
         period = require_count("size", size) + 1
-        height, width = (
-            require_count("rows", rows) * period + 1,
-            require_count("columns", columns) * period + 1,
-        )
+        height = require_count("rows", rows) * period + 1
+        width = require_count("columns", columns) * period + 1
         if height * width > MAX_CELLS:
             raise ValueError(f"these rooms make {height * width:,} cells; the limit is {MAX_CELLS:,}")
         row, column = np.arange(height)[:, None] % period, np.arange(width)[None, :] % period
@@ -82,19 +80,14 @@ class GridWorld(eqx.Module):
 
     @classmethod
     def from_text(
-        cls, text: str, *, slip: ArrayLike = 0.0, neighbours: int = 4, legend: Mapping[str, str] | None = None
+        cls, text: str, *, slip: ArrayLike = 0.0, neighbours: int = 4, legend: Legend = None
     ) -> Self:
         """From an ASCII or MovingAI map. `legend` maps symbols to wall, free, start, goal or hole."""
         return cls(parse_map(text, legend), slip=slip, neighbours=neighbours)
 
     @classmethod
     def from_file(
-        cls,
-        path: str | Path,
-        *,
-        slip: ArrayLike = 0.0,
-        neighbours: int = 4,
-        legend: Mapping[str, str] | None = None,
+        cls, path: str | Path, *, slip: ArrayLike = 0.0, neighbours: int = 4, legend: Legend = None
     ) -> Self:
         """`from_text` on a UTF-8 file."""
         return cls(read_map(path, legend), slip=slip, neighbours=neighbours)
@@ -118,14 +111,10 @@ class GridWorld(eqx.Module):
     @property
     def diameter(self) -> int:
         """The most moves on any shortest path between two cells that are not holes."""
-        from scipy.sparse import csgraph, csr_array
+        from scipy.sparse import csgraph
 
         open_ = self.kinds != Cell.HOLE
-        targets = np.asarray(self.environment.successors).reshape(len(open_), -1)
-        sources = np.broadcast_to(np.arange(len(open_))[:, None], targets.shape)
-        moves = csr_array((np.ones(targets.size), (sources.ravel(), targets.ravel())), (len(open_),) * 2)[
-            open_
-        ][:, open_]
+        moves = move_graph(self.environment)[open_][:, open_]
         # Each search bounds every cell's greatest distance. Outlying cells raise the answer and central ones
         # rule out the rest, so taking them in turn needs few searches.
         least, most = np.zeros(open_.sum()), np.full(open_.sum(), np.inf)
@@ -147,6 +136,15 @@ class GridWorld(eqx.Module):
         if not found.size:
             raise ValueError(f"row {row}, column {column} is not a free cell of the map")
         return int(found[0])
+
+
+def move_graph(environment: Environment) -> Any:
+    """Which states lead to which in one move, as a sparse array for SciPy's graph searches."""
+    from scipy.sparse import csr_array
+
+    targets = np.asarray(environment.successors).reshape(environment.n_states, -1)
+    edges = (np.repeat(np.arange(len(targets)), targets.shape[1]), targets.ravel())
+    return csr_array((np.ones(targets.size), edges), (len(targets),) * 2)
 
 
 def _targets(free: np.ndarray, cells: np.ndarray, moves: np.ndarray) -> Int[np.ndarray, "S A"]:

@@ -1,6 +1,8 @@
 """Gymnasium's transition tables as padded arrays. Gymnasium itself is never imported."""
 
+import collections
 import copy
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -10,17 +12,8 @@ from jaxtyping import Bool, Float, Int
 Outcomes = list[list[list[tuple[float, int, float, bool]]]]
 
 # Gymnasium's classes whose `step` and `reset` only record, check, draw, or cut an episode short.
-_PASSIVE = {
-    "Wrapper",
-    "TimeLimit",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "Autoreset",
-    "RecordEpisodeStatistics",
-    "RenderCollection",
-    "RecordVideo",
-    "HumanRendering",
-}
+_CHECKING = {"Wrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset"}
+_PASSIVE = _CHECKING | {"RecordEpisodeStatistics", "RenderCollection", "RecordVideo", "HumanRendering"}
 _TRIAL_STEPS = 2048
 
 
@@ -34,7 +27,7 @@ class GymnasiumTable(NamedTuple):
     initial: Float[np.ndarray, " S"]
 
 
-def gymnasium_table(gym_env: Any) -> GymnasiumTable:
+def gymnasium_table(gym_env: object) -> GymnasiumTable:
     """Read the outermost `P[state][action] = [(probability, successor, reward, done), ...]`.
 
     Wrappers around it that map rewards or actions are applied, and others that change a step are refused.
@@ -71,12 +64,11 @@ def gymnasium_table(gym_env: Any) -> GymnasiumTable:
 
 def _layers(gym_env: Any) -> list[Any]:
     """The wrappers from the outside in, and then the environment."""
-    return (
-        [gym_env] if getattr(gym_env, "unwrapped", gym_env) is gym_env else [gym_env, *_layers(gym_env.env)]
-    )
+    wrapped = getattr(gym_env, "unwrapped", gym_env) is not gym_env
+    return [gym_env, *_layers(gym_env.env)] if wrapped else [gym_env]
 
 
-def _author(layer: Any, method: str) -> str | None:
+def _author(layer: object, method: str) -> str | None:
     """The class of Gymnasium's that defines a method; "" if another does, and `None` if there is none."""
     function = getattr(layer, method, None)
     if function is None:
@@ -84,7 +76,7 @@ def _author(layer: Any, method: str) -> str | None:
     return function.__qualname__.split(".")[0] if function.__module__.startswith("gymnasium.") else ""
 
 
-def _is_passive(wrapper: Any) -> bool:
+def _is_passive(wrapper: object) -> bool:
     return {_author(wrapper, "step"), _author(wrapper, "reset")} <= _PASSIVE
 
 
@@ -110,7 +102,7 @@ def _through(wrapper: Any, outcomes: Outcomes) -> Outcomes:
 def _require_steps_agree(layers: list[Any], outcomes: Outcomes, initial: np.ndarray) -> None:
     """Step at random, and from every state if it can be set, and raise unless the table explains it all."""
     env, rng = layers[0], np.random.default_rng(0)
-    counts: dict[tuple[int, int], dict[tuple, int]] = {}
+    counts = collections.defaultdict(collections.Counter)
 
     def reset(seed: int | None = None) -> int:
         state = env.reset(seed=seed)[0]
@@ -129,8 +121,7 @@ def _require_steps_agree(layers: list[Any], outcomes: Outcomes, initial: np.ndar
                 f"gym_env does not follow its table P: action {action} in state {state} gave state "
                 f"{arrival}, reward {reward} and terminated={done}"
             )
-        seen = counts.setdefault((state, action), {})
-        seen[listed] = seen.get(listed, 0) + 1
+        counts[state, action][listed] += 1
         return reset() if done or truncated else int(arrival)
 
     legal = [[a for a, listed in enumerate(actions) if listed] for actions in outcomes]
@@ -148,9 +139,7 @@ def _require_steps_agree(layers: list[Any], outcomes: Outcomes, initial: np.ndar
                 step(state, action)
     for (state, action), seen in counts.items():
         for listed, count in seen.items():
-            chance = sum(
-                outcome[0] for outcome, fits in zip(outcomes[state][action], listed, strict=True) if fits
-            )
+            chance = sum(p for p, *_ in itertools.compress(outcomes[state][action], listed))
             # By Hoeffding's bound a true table is refused here once in 1e12.
-            if abs(count - chance * sum(seen.values())) > math.sqrt(14 * sum(seen.values())):
+            if abs(count - chance * seen.total()) > math.sqrt(14 * seen.total()):
                 raise ValueError(f"gym_env does not follow the odds in its table P[{state}][{action}]")

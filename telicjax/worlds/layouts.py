@@ -19,8 +19,9 @@ def grid_layouts(free: Bool[ArrayLike, "L rows columns"], *, bump: bool = False)
 
     Actions are N, E, S and W. A move into a wall is illegal or, with `bump`, stays in place.
 
-    >>> grid_layouts([[[True, True, False]]])[0].legal[1].tolist()
-    [False, False, False, True]
+    Examples:
+        >>> tx.grid_layouts([[[True, True, False]]])[0].legal[1].tolist()
+        [False, False, False, True]
     """
     require_shape("free", free, ("L", "rows", "columns"))
     free = np.asarray(free, bool)
@@ -44,7 +45,7 @@ class Stack(NamedTuple):
     probs: Float[Array, "L S A M"]
     done: Bool[Array, "L S A M"]
     legal: Bool[Array, "L S A"]
-    valid: Any
+    valid: Bool[Array, ""] | np.bool
 
 
 def stack_layouts(env: Layouts) -> Stack:
@@ -58,7 +59,7 @@ def stack_layouts(env: Layouts) -> Stack:
     xp: Any = jnp if traced else np
     width = max(layout.probs.shape[-1] for layout in layouts)
 
-    def stacked(name: str) -> Any:
+    def stacked(name: str) -> Array:
         tables = [getattr(layout, name) for layout in layouts]
         return xp.stack([xp.pad(table, ((0, 0), (0, 0), (0, width - table.shape[-1]))) for table in tables])
 

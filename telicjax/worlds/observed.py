@@ -1,8 +1,7 @@
 """Episodes matched with their layouts: which actions could have made each step, and which steps cannot be."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,22 +9,23 @@ from jaxtyping import Array, Bool, Float, Int
 
 from telicjax.core.checks import is_traced
 from telicjax.core.sharding import auto_sharded
-from telicjax.worlds.episodes import Episodes
+from telicjax.worlds.episodes import Episodes, with_steps
 from telicjax.worlds.layouts import Layouts, Stack, stack_layouts
 
 
 def implied_actions(episodes: Episodes, env: Layouts) -> Episodes:
-    """The episodes with the action that each move implies. A move that several can make is refused."""
-    bare = eqx.tree_at(lambda e: e.actions, episodes, None) if episodes.actions is not None else episodes
-    steps = observe(bare, stack_layouts(env))
-    possible = np.asarray(steps.chances) > 0
-    mask = np.asarray(bare.mask)
+    """The episodes with the action that each move implies. A move that several can make is refused.
+
+    Examples:
+        >>> env = tx.GridWorld.from_text("...").environment
+        >>> tx.implied_actions(tx.Episodes([[0, 1, 2, 1]]), env).actions.tolist()  # east, east, west
+        [[1, 1, 3, -1]]
+    """
+    bare = with_steps(episodes, episodes.states, None, True)
+    possible, mask = np.asarray(observe(bare, stack_layouts(env)).chances) > 0, np.asarray(bare.mask)
     _refuse(bare, mask & (possible.sum(-1) > 1), "several actions can make this move; give the actions")
     actions = jnp.asarray(np.where(mask, possible.argmax(-1), -1), jnp.int32)
-    rewards = None if bare.rewards is None else jnp.where(mask, bare.rewards, 0)
-    return eqx.tree_at(
-        lambda e: (e.actions, e.rewards), bare, (actions, rewards), is_leaf=lambda x: x is None
-    )
+    return with_steps(bare, bare.states, actions, mask)
 
 
 class Steps(NamedTuple):
@@ -41,7 +41,7 @@ class Steps(NamedTuple):
     places: Int[Array, "E T"]
     outcomes: Int[Array, "E T"]
     chances: Float[Array, "E T A"]
-    valid: Any
+    valid: Bool[Array, ""]
 
 
 def observe(episodes: Episodes, stack: Stack) -> Steps:
@@ -49,28 +49,23 @@ def observe(episodes: Episodes, stack: Stack) -> Steps:
     if not isinstance(episodes, Episodes):
         raise ValueError(f"episodes must be Episodes, not {type(episodes).__name__}; see Episodes.from_lists")
     layouts, states, actions = stack.legal.shape
-    for role, size in (
-        ("state", states),
-        ("action", actions),
-        ("condition", layouts if layouts > 1 else None),
-    ):
+    sizes = {"state": states, "action": actions} | ({"condition": layouts} if layouts > 1 else {})
+    for role, size in sizes.items():
         labels = getattr(episodes.labels, role)
-        if labels is not None and size is not None and len(labels) != size:
+        if labels is not None and len(labels) != size:
             raise ValueError(
                 f"episodes has {len(labels)} {role} labels, but env has {size}; "
                 f"list all of them, in env's order, in {role}_labels"
             )
     steps, faults = _match(episodes.states, episodes.actions, episodes.next_states, episodes.condition, stack)
+    illegal, unmade = "env has no such legal action there", "no legal action makes this move"
+    # Sorted labels need not be in env's order, and then the moves do not follow from the actions.
+    relabel, split = "check action_labels", "choices that form no path need an episode each"
     reasons = (
         f"its condition is not one of env's {layouts} layouts",
         f"env has only {states} states",
-        "env has no such legal action there"
-        if episodes.actions is not None
-        else "no legal action makes this move",
-        # Sorted labels need not be in env's order, and then the moves do not follow from the actions.
-        "the action cannot make this move; check action_labels"
-        if episodes.labels.action is not None
-        else "the action cannot make this move; choices that form no path need an episode each",
+        unmade if episodes.actions is None else illegal,
+        f"the action cannot make this move; {split if episodes.labels.action is None else relabel}",
     )
     if not is_traced(faults):
         for fault, reason in zip(faults, reasons, strict=True):
@@ -82,8 +77,6 @@ def observe(episodes: Episodes, stack: Stack) -> Steps:
 @auto_sharded
 def _match(states: Array, actions: Array | None, following: Array, condition: Array, stack: Stack) -> tuple:
     layouts, size, arms = stack.legal.shape
-    # Episodes that a jitted function closes over are constants, which the compiler folds very slowly.
-    states, actions, following = jax.lax.optimization_barrier((states, actions, following))
     layout = jnp.broadcast_to(condition.reshape(len(states), -1) * (layouts > 1), states.shape)
     pairs = jnp.clip(layout, 0, layouts - 1), jnp.clip(states, 0, size - 1)
     legal = stack.legal[pairs]
@@ -101,7 +94,7 @@ def _match(states: Array, actions: Array | None, following: Array, condition: Ar
         mask & ~jnp.any(chances > 0, axis=-1),
         mask & (following >= 0) & ~jnp.any(chances * moves.sum(-1) > 0, axis=-1),
     )
-    valid = stack.valid & ~jnp.any(faults[0] | faults[1] | faults[2] | faults[3])
+    valid = ~jnp.any(faults[0] | faults[1] | faults[2] | faults[3]) & stack.valid
     return Steps(pairs[0] * size + pairs[1], outcomes, jnp.where(mask[..., None], chances, 0), valid), faults
 
 
@@ -110,7 +103,7 @@ def _refuse(episodes: Episodes, faulty: Bool[np.ndarray, "E T"], reason: str) ->
         return
     episode, step = np.argwhere(faulty)[0]
 
-    def named(role: str, code: Any) -> str:
+    def named(role: str, code: int) -> str:
         labels = getattr(episodes.labels, role)
         return repr(labels[code] if labels and code < len(labels) else int(code))
 

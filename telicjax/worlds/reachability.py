@@ -36,14 +36,14 @@ def surely_ending(
 
     def shrink(candidates: Array) -> Array:
         usable = jnp.where(possible, safe_actions(candidates)[:, :, None], nobody)
-        return _fixed_point(lambda found: ends | _any(_any(usable & arrives(found), 2), 1), ends)
+        any_of = jnp.bitwise_or.reduce
+        return _fixed_point(lambda seen: ends | any_of(any_of(usable & arrives(seen), axis=2), axis=1), ends)
+
+    def by_goal(bits: Array) -> Array:
+        return jnp.moveaxis(jnp.unpackbits(bits, axis=-1, count=len(terminal)), -1, 0).astype(bool)
 
     solvable = _fixed_point(shrink, jnp.full_like(ends, everyone))
-    goals = len(terminal)
-    return (
-        jnp.unpackbits(solvable, axis=-1, count=goals).T.astype(bool),
-        jnp.moveaxis(jnp.unpackbits(safe_actions(solvable), axis=-1, count=goals), -1, 0).astype(bool),
-    )
+    return by_goal(solvable), by_goal(safe_actions(solvable))
 
 
 @jax.jit
@@ -69,10 +69,6 @@ def restrict(
     weights = jnp.broadcast_to(weights.reshape(shape[0], -1), shape)
     kept = jnp.where(valid, normalize(jnp.where(solvable, weights, 0), None), jnp.nan)
     return kept, terminal, solvable, allowed, jnp.sum(~solvable & (weights > 0))
-
-
-def _any(bits: Array, axis: int) -> Array:
-    return jnp.bitwise_or.reduce(bits, axis=axis)
 
 
 def _fixed_point(update: Callable[[Array], Array], start: Array) -> Array:

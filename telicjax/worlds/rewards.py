@@ -16,15 +16,10 @@ def expected_rewards(environment: Environment, rewards: Array, by_outcome: bool)
     given = list(rewards.shape)
     rewards = rewards[None] if rewards.ndim == 2 else rewards
     full = (states, actions, outcomes if by_outcome else states)
-    if (
-        rewards.ndim not in (3, 4)
-        or not rewards.size
-        or any(size not in (1, wanted) for size, wanted in zip(rewards.shape[1:], full, strict=False))
-    ):
-        raise ValueError(
-            f"rewards must have shape [G, {states}, {actions}] or [G, {states}, {actions}, {full[2]}], "
-            f"not {given}"
-        )
+    fits = all(size in (1, wanted) for size, wanted in zip(rewards.shape[1:], full, strict=False))
+    if rewards.ndim not in (3, 4) or not rewards.size or not fits:
+        axes = f"G, {states}, {actions}"
+        raise ValueError(f"rewards must have shape [{axes}] or [{axes}, {full[2]}], not {given}")
     require_finite("rewards", rewards)
     rewards = rewards.astype(jnp.result_type(rewards, environment.probs))
     if rewards.ndim == 3:

@@ -1,6 +1,6 @@
 """Task families: one environment, and a reward function for each goal."""
 
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from telicjax.core.checks import (
 )
 from telicjax.core.memory import require_memory
 from telicjax.numerics.linear.graph import Graph
-from telicjax.worlds.environment import Environment
+from telicjax.worlds.environment import Environment, require_states
 from telicjax.worlds.gymnasium_tables import gymnasium_table
 from telicjax.worlds.reachability import restrict
 from telicjax.worlds.rewards import charge_failures, expected_rewards
@@ -45,10 +45,10 @@ class TaskFamily(eqx.Module):
         unreachable: how many pairs lost their weight by being unsolvable.
         graph: the sparsity pattern, if the successors were known when the family was built.
 
-    >>> from telicjax import GridWorld
-    >>> tasks = TaskFamily.navigation(GridWorld.from_text("..#.").environment)
-    >>> tasks.weights.shape, int(tasks.unreachable)
-    ((3, 3), 4)
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("..#.").environment)
+        >>> tasks.weights.shape, int(tasks.unreachable)
+        ((3, 3), 4)
     """
 
     environment: Environment
@@ -105,19 +105,11 @@ class TaskFamily(eqx.Module):
         self.graph = None if is_traced(environment.successors) else Graph(environment.successors)
         self.discount = jnp.asarray(discount, rewards.dtype)
         self.goals = jnp.arange(count, dtype=jnp.int32) if goals is None else goals
-        self.weights, self.terminal, self.solvable, self.allowed, self.unreachable = restrict(
-            environment,
-            weights.astype(rewards.dtype),
-            jnp.asarray(terminal, bool),
-            goals,
-            self.discount,
-            jnp.asarray(valid),
-        )
-        require(
-            lambda _, w: w.sum() > 0,
-            self.weights,
-            message="no policy surely ends from any state that has weight; set a discount below 1",
-        )
+        weights, terminal = weights.astype(rewards.dtype), jnp.asarray(terminal, bool)
+        restricted = restrict(environment, weights, terminal, goals, self.discount, jnp.asarray(valid))
+        self.weights, self.terminal, self.solvable, self.allowed, self.unreachable = restricted
+        message = "no policy surely ends from any state that has weight; set a discount below 1"
+        require(lambda _, w: w.sum() > 0, self.weights, message=message)
 
     @classmethod
     def navigation(
@@ -141,9 +133,8 @@ class TaskFamily(eqx.Module):
         require_shape("step_costs", step_costs, (), (actions,), (states, actions))
         require_shape("discount", discount, ())
         costs = as_float(step_costs).astype(environment.probs.dtype)
-        positive = require(
-            lambda xp, c: xp.isfinite(c) & (c > 0), costs, message="step_costs must be positive and finite"
-        )
+        message = "step_costs must be positive and finite"
+        positive = require(lambda xp, c: xp.isfinite(c) & (c > 0), costs, message=message)
         rewards = jnp.where(positive, -costs, jnp.nan).reshape((1,) * (3 - costs.ndim) + costs.shape)
         undiscounted = not is_traced(discount) and np.asarray(discount) == 1
         if not undiscounted and (is_traced(environment.done) or np.asarray(environment.done).any()):
@@ -153,7 +144,7 @@ class TaskFamily(eqx.Module):
 
     @classmethod
     def from_gymnasium(
-        cls, gym_env: Any, *, discount: ArrayLike = 1.0, weights: Float[ArrayLike, "1 S"] | None = None
+        cls, gym_env: object, *, discount: ArrayLike = 1.0, weights: Float[ArrayLike, "1 S"] | None = None
     ) -> Self:
         """The one task of anything with a transition table `P`. With one goal, use `alpha=1`."""
         rewards = gymnasium_table(gym_env).rewards[None]
@@ -175,13 +166,13 @@ class TaskFamily(eqx.Module):
         )
 
 
-def require_tasks(tasks: Any) -> None:
+def require_tasks(tasks: object) -> None:
     """Raise unless the argument is a task family."""
     if not isinstance(tasks, TaskFamily):
         raise ValueError(f"tasks must be a TaskFamily, not {type(tasks).__name__}")
 
 
-def _require_environment(environment: Any) -> None:
+def _require_environment(environment: object) -> None:
     if not isinstance(environment, Environment):
         raise ValueError(
             f"environment must be an Environment, such as world.environment, not {type(environment).__name__}"
@@ -193,11 +184,11 @@ def _require_room(environment: Environment, goals: int) -> None:
     require_memory(f"a task family on {environment.n_states:,} states", each, goals, "goals")
 
 
-def _goal_states(goals: Any, states: int) -> Int[Array, " G"]:
+def _goal_states(goals: ArrayLike, states: int) -> Int[Array, " G"]:
     goals = jnp.asarray(goals) if is_traced(goals) else np.asarray(goals)
     require_shape("goals", goals, ("G",))
     message = f"goals must list at least one state, each a whole number from 0 to {states - 1}"
     if not len(goals) or goals.dtype.kind not in "iu":
         raise ValueError(message)
-    require(lambda _, g: (g >= 0) & (g < states), goals, message=message)
+    require_states(goals, states, message)
     return jnp.asarray(goals, jnp.int32)

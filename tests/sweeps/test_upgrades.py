@@ -72,5 +72,9 @@ def test_after_an_upgrade_the_same_operations_resume_and_an_edit_of_one_point_do
 def test_a_study_computes_again_what_an_earlier_release_left_unfinished(folder):
     before = contents(folder)
     results = Run(0, folder.parent, quiet=True).sweep(folder.name, other_die, AXES)
-    assert float(results.distance.sel(mean=7)) == pytest.approx(np.log(6), 1e-5)
+    assert results.equals(tx.sweep(other_die, AXES))
+    # The folder has log 6 here. The truth is the largest 6λ - log E[exp(λ face)] for faces 2 to 7.
+    tilts = np.linspace(0, 2, 20_001)
+    truth = np.max(6 * tilts - np.log(np.exp(np.outer(tilts, np.arange(2, 8))).mean(1)))
+    assert float(results.distance.sel(mean=6)) == pytest.approx(truth, 1e-5)
     assert contents(folder) == before

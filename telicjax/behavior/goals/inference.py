@@ -1,30 +1,28 @@
 """Inferring the goal behind observed episodes, by maximum likelihood."""
 
 import dataclasses
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from telicjax.behavior.goals.policies import Setting, as_table, centred, setting_of
+from telicjax.behavior.goals.policies import Planning, as_table, centred, planning_of
 from telicjax.behavior.goals.soft_values import Dynamics, dynamics_of, soft_log_probs, solve_values
 from telicjax.behavior.goals.tally import Tally, tally
 from telicjax.core.checks import as_float, require, require_finite, require_shape, require_within
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
-from telicjax.core.tracing import traced
+from telicjax.core.tracing import Traced, traced
 from telicjax.numerics.descent import descend
 from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.minimize import at_minimum
 from telicjax.numerics.refine import refine
+from telicjax.numerics.settings import Settings
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.layouts import Layouts, stack_layouts
 from telicjax.worlds.observed import observe
@@ -40,6 +38,13 @@ class InferredGoal(AbstractResult):
         log_likelihood: `Σ log π(a|s)` over all steps, or without actions `Σ log p(s'|s)`.
         n_steps: how many steps that sum has.
         network: the trained feature map, if one was given.
+
+    Examples:
+        >>> fork = tx.Environment.from_dense([[[1, 0], [0, 1]]] * 2, initial=[1, 0])
+        >>> episodes = tx.Episodes([[0, 1, 1, 1]], [[1, 1, 1, 0]])
+        >>> goal = tx.infer_goal(episodes, fork, discount=0.5, regularization=1e-6)
+        >>> round(float(goal.policy.probs[0, 1]), 2)  # three choices in four
+        0.75
     """
 
     weights: Float[Array, " K"]
@@ -47,7 +52,10 @@ class InferredGoal(AbstractResult):
     policy: TabularPolicy
     log_likelihood: Float[Array, ""]
     n_steps: Int[Array, ""]
-    network: Any
+    network: PyTree
+
+    def _shown(self) -> dict[str, PyTree]:
+        return super()._shown() | {"log_likelihood_per_step": self.log_likelihood_per_step}
 
     @property
     def log_likelihood_per_step(self) -> Float[Array, ""]:
@@ -81,6 +89,13 @@ def infer_goal(
         default_policy: `π₀`; uniform over the legal actions unless given.
         tolerance: the largest `residual` allowed. By default it is 1e-9 in float64 and 1e-5 in float32, but
             the weights of plain features, whose units may be any, are refined as by `minimize`.
+
+    Examples:
+        >>> fork = tx.Environment.from_dense([[[1, 0], [0, 1]]] * 2, initial=[1, 0])
+        >>> episodes = tx.Episodes([[0, 1, 1, 1]], [[1, 1, 1, 0]])
+        >>> goal = tx.infer_goal(episodes, fork, discount=0.5, regularization=1e-6)
+        >>> round(float(goal.weights[1] - goal.weights[0]), 1)  # log(3) / discount
+        2.2
     """
     stack = stack_layouts(env)
     layouts, states, _ = stack.legal.shape
@@ -94,15 +109,12 @@ def infer_goal(
         valid &= require_finite("features", features)
     elif network is not None:
         raise ValueError("a network needs features to read")
-    setting = setting_of(
-        stack, discount, default_policy, (stack.probs if features is None else features).dtype
-    )
+    dtype = (stack.probs if features is None else features).dtype
+    planning = planning_of(env, stack, discount, default_policy, dtype)
     steps = observe(episodes, stack)
     valid &= steps.valid & require(lambda _, m: m.any(), episodes.mask, message="episodes holds no step")
-    if tolerance is not None:
-        valid &= require_within("tolerance", tolerance, 0, math.inf)
-    penalty = jnp.asarray(regularization, setting.discount.dtype)
-    options = jax.tree.map(jnp.asarray, _Options(penalty, tolerance, max_steps, valid))
+    settings = Settings.of(tolerance, max_steps, on_failure, valid=valid & planning.valid)
+    penalty = jnp.asarray(regularization, planning.discount.dtype)
     # From here on no shape depends on the number of episodes, so other data need no new compilation.
     counts = tally(steps, stack.probs.shape, by_move=episodes.actions is None)
     arrays, rest = eqx.partition(network, eqx.is_inexact_array)
@@ -110,15 +122,8 @@ def infer_goal(
     if network is not None and features is not None:
         row = jax.ShapeDtypeStruct(features.shape[-1:], features.dtype)
         read = traced(lambda arrays, row: eqx.combine(arrays, rest)(row), arrays, row)
-    goal = _infer(setting, counts, features, arrays, read, options, isinstance(env, Environment), on_failure)
+    goal = _infer(planning, counts, features, penalty, arrays, read, settings)
     return dataclasses.replace(goal, network=eqx.combine(goal.network, rest))
-
-
-class _Options(NamedTuple):
-    regularization: Array
-    tolerance: Any
-    max_steps: Any
-    valid: Any
 
 
 class _Loss(eqx.Module):
@@ -129,12 +134,12 @@ class _Loss(eqx.Module):
     seen: Tally
     regularization: Array
     scale: Array
-    frame: Any
-    read: Any
+    frame: PyTree
+    read: Traced | None
     values: Float[Array, " N"]
     status: Array
 
-    def goal(self, x: Array) -> tuple[Array, Any]:
+    def goal(self, x: Array) -> tuple[Array, PyTree]:
         return ravel_pytree(self.frame)[1](x / self.scale)
 
     def rewards(self, x: Array, features: Array | None) -> Array:
@@ -142,11 +147,8 @@ class _Loss(eqx.Module):
         if features is None:
             return weights
         rows = features.reshape(-1, features.shape[-1])
-        rows = (
-            rows
-            if self.read is None
-            else jax.vmap(self.read, (None, 0))(network, rows).reshape(len(rows), -1)
-        )
+        if self.read is not None:
+            rows = jax.vmap(self.read, (None, 0))(network, rows).reshape(len(rows), -1)
         return matmul(rows, weights).reshape(features.shape[:-1])
 
     def spread(self, x: Array) -> Float[Array, " N"]:
@@ -166,23 +168,21 @@ class _Loss(eqx.Module):
 
 @jit
 def _infer(
-    setting: Setting,
+    planning: Planning,
     seen: Tally,
-    features: Any,
-    network: Any,
-    read: Any,
-    options: _Options,
-    single: bool,
-    on_failure: OnFailure,
+    features: Array | None,
+    penalty: Array,
+    network: PyTree,
+    read: Traced | None,
+    settings: Settings,
 ) -> InferredGoal:
-    dynamics = dynamics_of(*setting[:3])
+    dynamics = dynamics_of(*planning[:3])
     places, dtype = dynamics.arriving.shape[-1], dynamics.arriving.dtype
-    given = features
-    total, penalty = seen.counts.sum(), options.regularization
+    given, total = features, seen.counts.sum()
     if features is None:
-        weights, scale = jnp.zeros(setting.stack.legal.shape[1], dtype), jnp.sqrt(1 + penalty)
+        weights, scale = jnp.zeros(planning.stack.legal.shape[1], dtype), jnp.sqrt(1 + penalty)
     elif read is None:
-        features = centred(features.astype(dtype), setting.stack, -2)
+        features = centred(features.astype(dtype), planning.stack, -2)
         weights = jnp.zeros(features.shape[-1], dtype)
         scale = jnp.sqrt(jnp.ptp(features.reshape(-1, len(weights)), 0) ** 2 + penalty)
     else:
@@ -201,22 +201,16 @@ def _infer(
         here, values = loss_at(x, values)
         return *jax.value_and_grad(here)(x), values
 
-    limits = {"max_steps": options.max_steps, "valid": setting.valid & options.valid}
-    if features is not None and read is None and options.tolerance is None:
+    tolerance, max_steps, valid = settings.tolerance, settings.max_steps, settings.valid
+    if features is not None and read is None and tolerance is None:
         # No scaling fixed in advance suits features with outliers, or ones that are nearly alike.
-        outcome = refine(loss_at, start, values, **limits)
+        outcome = refine(loss_at, start, values, max_steps=max_steps, valid=valid)
     else:
-        outcome = descend(evaluate, start, values, tolerance=options.tolerance, **limits)
+        outcome = descend(evaluate, start, values, tolerance=tolerance, max_steps=max_steps, valid=valid)
     loss = eqx.tree_at(lambda loss: loss.values, loss, outcome.state.carry)
-    x, _ = at_minimum(loss, outcome, on_failure)
+    x, _ = at_minimum(loss, outcome, settings.on_failure)
     x = jnp.where(outcome.status == Status.INVALID_INPUT, jnp.nan, x)
     log_probs = loss.log_probs(x)
-    return InferredGoal(
-        *outcome[1:],
-        weights=loss.goal(x)[0],
-        rewards=loss.rewards(x, given),
-        policy=as_table(log_probs, setting.stack, single),
-        log_likelihood=seen.per_step(log_probs) * total,
-        n_steps=total,
-        network=loss.goal(x)[1],
-    )
+    (weights, network), likelihood = loss.goal(x), seen.per_step(log_probs) * total
+    policy = as_table(log_probs, planning)
+    return InferredGoal(*outcome[1:], weights, loss.rewards(x, given), policy, likelihood, total, network)

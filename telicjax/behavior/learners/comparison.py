@@ -2,37 +2,50 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from telicjax.behavior.learners.fitting import ModelFit, fit_model
 from telicjax.behavior.learners.likelihood import task_size
 from telicjax.behavior.learners.models import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift
 from telicjax.behavior.learners.simulation import replay_choices
+from telicjax.core.printing import AbstractSummary
 from telicjax.core.status import Status
+from telicjax.io.tables.cells import Table
 from telicjax.worlds.episodes import Episodes
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 LEARNERS = {"telic": TelicLearner, "q-learning": QLearner, "win-stay-lose-shift": WinStayLoseShift}
 
 
-class Comparison(NamedTuple):
-    """The fits of several models to the same subjects."""
+class Comparison(AbstractSummary):
+    """The fits of several models to the same subjects.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> models = {"stay": tx.WinStayLoseShift()}
+        >>> comparison = tx.compare_models(episodes, models, key=jax.random.key(0), folds=None)
+        >>> comparison.table()[["model", "status", "n_trials"]].to_numpy().tolist()
+        [['stay', 'converged', 5]]
+    """
 
     fits: dict[str, ModelFit]
-    subjects: tuple
+    subjects: tuple = eqx.field(static=True)
 
-    def table(self) -> "pd.DataFrame":
+    def _shown(self) -> dict[str, PyTree]:
+        bics = {name: np.where(fit.converged, fit.bic, np.nan) for name, fit in self.fits.items()}
+        totals = {f"BIC of {name}": bic.sum() for name, bic in bics.items()}
+        return totals | {"not converged": sum(np.sum(~fit.converged) for fit in self.fits.values())}
+
+    def table(self) -> Table:
         """One row for each model and subject: status, scores, parameters, and which are on a bound."""
         import pandas as pd
 
-        def rows(name: str, fit: ModelFit) -> "pd.DataFrame":
+        def rows(name: str, fit: ModelFit) -> Table:
             scores = ("n_trials", "log_likelihood", "held_out_log_likelihood", "bic")
             numbers = {score: getattr(fit, score) for score in scores} | fit.parameters
             status = [Status(code).name.lower() for code in fit.status.tolist()]
@@ -42,18 +55,18 @@ class Comparison(NamedTuple):
 
         return pd.concat([rows(name, fit) for name, fit in self.fits.items()], ignore_index=True)
 
-    def summary(self) -> "pd.DataFrame":
+    def summary(self) -> Table:
         """One row for each model, best BIC first; see `summarize_fits`."""
         return summarize_fits(self.table())
 
 
-def name_marked(marks: Mapping[str, Any], subjects: int) -> list[str]:
+def name_marked(marks: Mapping[str, ArrayLike], subjects: int) -> list[str]:
     """For each subject, the names of the parameters that are marked."""
     rows = np.reshape([np.asarray(marked) for marked in marks.values()], (len(marks), subjects)).T
     return [", ".join(itertools.compress(marks, row)) for row in rows]
 
 
-def summarize_fits(table: "pd.DataFrame") -> "pd.DataFrame":
+def summarize_fits(table: Table) -> Table:
     """Totals over subjects, and how many each model fits best by BIC, fails on, or puts on a bound."""
     scores = ["log_likelihood", "held_out_log_likelihood", "bic"]
     by_model = table.astype(dict.fromkeys(scores, float)).groupby("model", sort=False)
@@ -74,21 +87,38 @@ def compare_models(
     folds: int | None = 4,
     **options: Any,
 ) -> Comparison:
-    """`fit_model` for each model, by default the telic learner, Q-learning and win-stay-lose-shift."""
+    """`fit_model` for each model, by default the telic learner, Q-learning and win-stay-lose-shift.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> models = {"stay": tx.WinStayLoseShift()}
+        >>> comparison = tx.compare_models(episodes, models, key=jax.random.key(0), folds=None)
+        >>> round(comparison.summary()["bic"].item(), 1)  # 2 log 5 - 2 log-likelihood
+        9.1
+    """
     models = {name: learner() for name, learner in LEARNERS.items()} if models is None else models
     if not isinstance(models, Mapping) or not models:
         raise ValueError('models must map names to learners, as in {"mine": QLearner()}')
-    fits = {
-        name: fit_model(model, episodes, key=key, folds=folds, **options) for name, model in models.items()
-    }
+    fits = {name: fit_model(one, episodes, key=key, folds=folds, **options) for name, one in models.items()}
     return Comparison(fits, episodes.labels.subject or tuple(range(episodes.n_subjects)))
 
 
-class Recovery(NamedTuple):
-    """Parameters that were simulated, by name and subject, and the fit to that simulation."""
+class Recovery(AbstractSummary):
+    """Parameters that were simulated, by name and subject, and the fit to that simulation.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> fit = tx.fit_model(tx.WinStayLoseShift(), episodes, key=jax.random.key(0))
+        >>> tx.recover_parameters(fit, episodes, key=jax.random.key(1)).fit.n_trials.tolist()
+        [5]
+    """
 
     simulated: dict[str, Float[Array, " subjects"]]
     fit: ModelFit
+
+    def _shown(self) -> dict[str, PyTree]:
+        correlations = {f"correlation of {name}": value for name, value in self.correlations.items()}
+        return correlations | {"not converged": np.sum(~self.fit.converged)}
 
     @property
     def correlations(self) -> dict[str, Float[Array, ""]]:
@@ -118,6 +148,12 @@ def recover_parameters(
         payoffs: what every arm would have paid on each trial. By default the arm that the subject chose pays
             what it did, and any other what it paid on one of its nearest pulls in that episode and state, so
             that graded rewards, drifts and reversals carry over.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> fit = tx.fit_model(tx.WinStayLoseShift(), episodes, key=jax.random.key(0))
+        >>> round(tx.recover_parameters(fit, episodes, key=jax.random.key(1)).simulated["win_stay"].item(), 2)
+        0.75
     """
     sizes = task_size(episodes, options.get("n_states"), options.get("n_actions"))
     playing, fitting = jax.random.split(key)

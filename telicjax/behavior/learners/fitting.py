@@ -2,22 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from telicjax.behavior.learners.likelihood import (
-    Trials,
-    of_subject,
-    run_trials,
-    score,
-    task_size,
-    trials_of,
-)
+from telicjax.behavior.learners.likelihood import Trials, of_subject, run_trials, score, task_size, trials_of
 from telicjax.behavior.learners.models import AbstractLearner
 from telicjax.behavior.learners.traced import as_traced
 from telicjax.core.checks import is_traced, require_count, require_key
@@ -25,7 +18,9 @@ from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.numerics.descent import descend
 from telicjax.numerics.implicit import OnFailure, detach
+from telicjax.numerics.loop import Outcome
 from telicjax.numerics.minimize import at_minimum
+from telicjax.numerics.settings import Settings
 from telicjax.worlds.episodes import Episodes
 
 # This many random points are tried for each start; trying one costs a fraction of a step.
@@ -49,6 +44,12 @@ class ModelFit(AbstractResult):
         held_out_log_likelihood: the same sum with each fold scored by a fit to the others; NaN without folds.
         n_trials: how many choices were scored.
         reward_range: the rewards that count as 0 and 1 for a learner with `unit_rewards`.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> fit = tx.fit_model(tx.WinStayLoseShift(), episodes, key=jax.random.key(0))
+        >>> round(fit.log_likelihood.item(), 2)  # log(1/2) + 3 log(3/4) + log(1/4)
+        -2.94
     """
 
     model: AbstractLearner
@@ -57,6 +58,14 @@ class ModelFit(AbstractResult):
     held_out_log_likelihood: Float[Array, " subjects"]
     n_trials: Int[Array, " subjects"]
     reward_range: Float[Array, "subjects 2"]
+    _advice: ClassVar = {
+        Status.STEP_LIMIT: "Raise max_steps or n_starts.",
+        Status.NO_PROGRESS: "Rounding hides any gain. Use float64 (JAX_ENABLE_X64=1), or raise n_starts.",
+        Status.TOO_FEW_SAMPLES: "The subject has no answered trials.",
+    }
+
+    def _shown(self) -> dict[str, PyTree]:
+        return self.parameters | {name: getattr(self, name) for name in ("log_likelihood", "bic", "n_trials")}
 
     @property
     def on_bound(self) -> dict[str, Bool[Array, " subjects"]]:
@@ -69,7 +78,7 @@ class ModelFit(AbstractResult):
         return len(self.parameters) * jnp.log(jnp.maximum(self.n_trials, 1)) - 2 * self.log_likelihood
 
 
-def is_on_bound(estimates: Any, low: float, high: float) -> Any:
+def is_on_bound[Numbers: (Array, np.ndarray)](estimates: Numbers, low: float, high: float) -> Numbers:
     """Which estimates are within a ten-thousandth of their range from one of its ends."""
     margin = 1e-4 * (high - low)
     return (estimates <= low + margin) | (estimates >= high - margin)
@@ -98,6 +107,12 @@ def fit_model(
         reward_range: the task's least and greatest reward, which `unit_rewards` maps to 0 and 1. By default
             they come from each subject's own rewards; see `AbstractLearner`.
         n_states, n_actions: needed if some arms were never chosen, or if traced episodes have no labels.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> fit = tx.fit_model(tx.WinStayLoseShift(), episodes, key=jax.random.key(0))
+        >>> round(fit.parameters["win_stay"].item(), 2)  # three stays after four wins
+        0.75
     """
     sizes = task_size(episodes, n_states, n_actions)
     trials, ends, valid = trials_of(model, episodes, reward_range)
@@ -109,11 +124,9 @@ def fit_model(
     # The values of fitted parameters play no part, so their shapes need not cause a compilation.
     learner = as_traced(model.replace(**{name: np.zeros(()) for name in names}), sizes)
     trials, counts = _by_subject(trials, episodes), (require_count("n_starts", n_starts), folds)
-    status, residual, steps, parameters, (likelihood, unseen, total) = _fit(
-        learner, trials, require_key(key), valid, jnp.asarray(max_steps), names, sizes, counts, on_failure
-    )
-    fitted = model.replace(**parameters)
-    return ModelFit(status, residual, steps, fitted, parameters, likelihood, unseen, total, ends)
+    settings = Settings.of(None, max_steps, on_failure, valid=valid)
+    found = _fit(learner, trials, require_key(key), names, sizes, counts, settings)
+    return ModelFit(**found, model=model.replace(**found["parameters"]), reward_range=ends)
 
 
 def _by_subject(trials: Trials, episodes: Episodes) -> Trials:
@@ -180,16 +193,17 @@ def _starts(loss: _Loss, candidates: Float[Array, "candidates P"]) -> Float[Arra
     return candidates[jax.lax.top_k(isolations, len(values) // _CANDIDATES)[1]]
 
 
-def _search(loss: _Loss, candidates: Float[Array, "candidates P"], valid: Array, max_steps: Array) -> Any:
+def _search(loss: _Loss, candidates: Float[Array, "candidates P"], settings: Settings) -> Outcome:
     def evaluate(angles: Array, _: None) -> tuple:
         if len(angles) > _FORWARD_SIZE:
             return *jax.value_and_grad(loss)(angles), None
         gradient, value = jax.jacfwd(lambda angles: (loss(angles),) * 2, has_aux=True)(angles)
         return value, gradient, None
 
-    def from_start(start: Array) -> Any:
+    def from_start(start: Array) -> Outcome:
         # A learner's recursion magnifies rounding from trial to trial.
         error = 100 * float(jnp.finfo(start.dtype).eps)
+        max_steps, valid = settings.max_steps, settings.valid
         return descend(evaluate, start, max_steps=max_steps, valid=valid, error=error, work=_WORK)
 
     outcomes = jax.vmap(from_start)(_starts(loss, candidates))
@@ -203,13 +217,11 @@ def _fit(
     model: AbstractLearner,
     trials: Trials,
     key: Array,
-    valid: Array,
-    max_steps: Array,
     names: tuple[str, ...],
     sizes: tuple[int, int],
     counts: tuple[int, int],
-    on_failure: OnFailure,
-) -> tuple:
+    settings: Settings,
+) -> dict:
     n_starts, folds = counts
     # Everyone gets the same candidates, so that a subject's fit does not depend on who else is in the table.
     candidates = jax.random.uniform(key, (n_starts * _CANDIDATES, len(names)), maxval=jnp.pi / 2)
@@ -220,26 +232,24 @@ def _fit(
         used = (taken & ~held).astype(trials.rewards.dtype)
         loss = _Loss(learner, trials, used / jnp.maximum(used.sum(), 1), names, sizes)
         if names:
-            outcome = _search(detach(loss), candidates, valid, max_steps)
-            (angles, value), report = at_minimum(loss, outcome, on_failure), outcome[1:]
+            outcome = _search(detach(loss), candidates, settings)
+            (angles, value), report = at_minimum(loss, outcome, settings.on_failure), outcome[1:]
         else:
-            angles, value = jnp.zeros(0), jnp.where(valid, loss(jnp.zeros(0)), jnp.nan)
+            angles, value = jnp.zeros(0), jnp.where(settings.valid, loss(jnp.zeros(0)), jnp.nan)
             status = jnp.where(jnp.isnan(value), Status.INVALID_INPUT, Status.CONVERGED).astype(jnp.int32)
             report = (status, jnp.zeros_like(value), jnp.int32(0))
         unseen = jnp.sum(jnp.where(held, loss.log_probs(angles), 0)) if folds else jnp.nan * detach(value)
         return report, loss.parameters(angles), -value * used.sum(), unseen
 
-    def fit_subject(who: Array, trials: Trials) -> tuple:
+    def fit_subject(who: Array, trials: Trials) -> dict:
         learner, total = of_subject(model, who), jnp.sum(trials.actions >= 0)
-        (status, residual, steps), parameters, likelihood, unseen = jax.vmap(
-            lambda left_out: fit_fold(learner, trials, left_out)
-        )(jnp.arange(-1, folds))
+        by_fold = jax.vmap(lambda left_out: fit_fold(learner, trials, left_out))
+        (status, residual, steps), parameters, likelihood, unseen = by_fold(jnp.arange(-1, folds))
         status = jnp.where(total > 0, status.max(), Status.TOO_FEW_SAMPLES).astype(jnp.int32)
         known = status < Status.TOO_FEW_SAMPLES
         parameters = {name: jnp.where(known, value[0], jnp.nan) for name, value in parameters.items()}
-        return status, residual.max(), steps[0], parameters, likelihood[0], unseen.sum(), total
+        report = {"status": status, "residual": residual.max(), "steps": steps[0], "parameters": parameters}
+        scores = {"log_likelihood": likelihood[0], "held_out_log_likelihood": unseen.sum(), "n_trials": total}
+        return report | scores
 
-    status, residual, steps, parameters, *scores = jax.vmap(fit_subject)(
-        jnp.arange(len(trials.states)), trials
-    )
-    return status, residual, steps, parameters, scores
+    return jax.vmap(fit_subject)(jnp.arange(len(trials.states)), trials)

@@ -1,15 +1,16 @@
 """Running a learner through trials: scoring observed choices."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from types import ModuleType
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from telicjax.behavior.learners.models import AbstractLearner
 from telicjax.behavior.learners.traced import as_traced
-from telicjax.core.checks import as_float, require, require_count, require_shape, require_within
+from telicjax.core.checks import Valid, as_float, require, require_count, require_shape, require_within
 from telicjax.core.logspace import log_normalize
 from telicjax.core.sharding import jit
 from telicjax.worlds.episodes import Episodes
@@ -23,6 +24,11 @@ class Trials(NamedTuple):
     rewards: Float[Array, " T"]
     first: Bool[Array, " T"] | None = None
 
+    @staticmethod
+    def of(episodes: Episodes) -> "Trials":
+        """Each episode's, once `task_size` has checked that they have actions and rewards."""
+        return Trials(episodes.states, cast(Array, episodes.actions), cast(Array, episodes.rewards))
+
 
 def choice_log_probs(
     model: AbstractLearner,
@@ -35,6 +41,11 @@ def choice_log_probs(
     """The log-probability of each choice given the trials before it, and 0 outside `episodes.mask`.
 
     Each of the model's parameters is one number, or one for each subject. `fit_model` explains the options.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> [round(p, 2) for p in jnp.exp(tx.choice_log_probs(tx.WinStayLoseShift(), episodes))[0].tolist()]
+        [0.5, 0.8, 0.8, 0.8, 0.2]
     """
     sizes = task_size(episodes, n_states, n_actions)
     trials, _, valid = trials_of(model, episodes, reward_range)
@@ -48,7 +59,7 @@ def task_size(episodes: Episodes, n_states: int | None, n_actions: int | None) -
     if n_actions is None and episodes.count("action") < 2:
         raise ValueError("episodes hold only one action; list all in action_labels, or give n_actions")
 
-    def size(role: str, given: int | None, codes: Any) -> int:
+    def size(role: str, given: int | None, codes: Array) -> int:
         count = episodes.count(role) if given is None else require_count(f"n_{role}s", given)
         require(lambda _, c: c < count, codes, message=f"episodes hold a code beyond n_{role}s={count}")
         return count
@@ -56,7 +67,7 @@ def task_size(episodes: Episodes, n_states: int | None, n_actions: int | None) -
     return size("state", n_states, episodes.states), size("action", n_actions, episodes.actions)
 
 
-def require_parameters(model: AbstractLearner, subjects: int | str) -> Any:
+def require_parameters(model: AbstractLearner, subjects: int | str) -> Valid:
     """`require` that each parameter is within its bounds, for everyone or for each subject."""
     if not isinstance(model, AbstractLearner):
         raise ValueError(f"model must be an instance of AbstractLearner, such as QLearner(), not {model!r}")
@@ -68,32 +79,24 @@ def require_parameters(model: AbstractLearner, subjects: int | str) -> Any:
 
 
 def trials_of(
-    model: AbstractLearner, episodes: Episodes, reward_range: Any
+    model: AbstractLearner, episodes: Episodes, reward_range: ArrayLike | None
 ) -> tuple[Trials, Float[Array, "subjects 2"], Bool[Array, ""]]:
     """Each episode's trials with the rewards that the model expects, each subject's range, and validity."""
     valid, subjects = require_parameters(model, episodes.n_subjects), episodes.n_subjects
-    rewards, subject = cast(Array, episodes.rewards), episodes.subject
-    actions = cast(Array, episodes.actions)
+    (states, actions, rewards, _), subject = Trials.of(episodes), episodes.subject
     if reward_range is not None:
         require_shape("reward_range", reward_range, (2,), (subjects, 2))
         reward_range = jnp.broadcast_to(as_float(reward_range).astype(rewards.dtype), (subjects, 2))
 
-        def covers(xp: Any, ends: Any, rewards: Any, actions: Any, subject: Any) -> Any:
+        def covers(xp: ModuleType, ends: Array, rewards: Array, actions: Array, subject: Array) -> Array:
             low, high = ends[subject, :1], ends[subject, 1:]
-            return (
-                (low < high)
-                & xp.isfinite(high - low)
-                & ((actions < 0) | ((low <= rewards) & (rewards <= high)))
-            )
+            between = (low <= rewards) & (rewards <= high)
+            return (low < high) & xp.isfinite(high - low) & ((actions < 0) | between)
 
         message = "reward_range must be a least and a greater reward, with every reward between them"
         valid &= require(covers, reward_range, rewards, actions, subject, message=message)
     shares, ends = _scaled(rewards, actions, subject, reward_range, subjects)
-    return (
-        Trials(episodes.states, actions, shares if model.unit_rewards else rewards),
-        ends,
-        jnp.asarray(valid),
-    )
+    return Trials(states, actions, shares if model.unit_rewards else rewards), ends, jnp.asarray(valid)
 
 
 def as_share(rewards: Float[Array, "..."], ends: Float[Array, " 2"]) -> Float[Array, "..."]:
@@ -119,20 +122,20 @@ def _scaled(rewards: Array, actions: Array, subject: Array, ends: Array | None, 
     return jnp.where(taken, jax.vmap(as_share)(rewards, ends[subject]), 0), ends
 
 
-def of_subject(model: AbstractLearner, subject: Int[Array, ""]) -> Any:
+def of_subject(model: AbstractLearner, subject: Int[Array, ""]) -> AbstractLearner:
     """The model with one subject's parameters."""
     values = {name: getattr(model, name) for name in model.bounds}
     return model.replace(**{name: value[subject] for name, value in values.items() if jnp.ndim(value)})
 
 
-def run_trials(model: AbstractLearner, trials: Trials, sizes: tuple[int, int], choose: Callable) -> Any:
+def run_trials(model: AbstractLearner, trials: Trials, sizes: tuple[int, int], choose: Callable) -> PyTree:
     """Scan over trials, where `action, reward, output = choose(log_probs, trial)`, and stack the outputs."""
     fresh = jax.tree.map(jnp.asarray, model.initial(*sizes))
 
-    def where(condition: Array, chosen: Any, other: Any) -> Any:
+    def where(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), chosen, other)
 
-    def step(memory: Any, trial: Trials) -> tuple[Any, Any]:
+    def step(memory: PyTree, trial: Trials) -> tuple[PyTree, PyTree]:
         memory = memory if trial.first is None else where(trial.first, fresh, memory)
         state = jnp.maximum(trial.states, 0)
         logits = model.logits(memory, state)
@@ -150,6 +153,8 @@ def score(log_probs: Float[Array, " A"], trial: Trials) -> tuple[Array, Array, A
 
 
 @jit
-def _choice_log_probs(model: Any, trials: Trials, subject: Array, sizes: tuple, valid: Array) -> Array:
+def _choice_log_probs(
+    model: AbstractLearner, trials: Trials, subject: Array, sizes: tuple, valid: Array
+) -> Array:
     scores = jax.vmap(lambda trials, who: run_trials(of_subject(model, who), trials, sizes, score))
     return jnp.where(valid, scores(trials, subject), jnp.nan)

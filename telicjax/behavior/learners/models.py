@@ -3,18 +3,25 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.checks import as_float
 
 
 def parameter(default: float, low: float, high: float) -> Any:
-    """Declare a learner's field as a number that `fit_model` estimates, from `low` to `high` inclusive."""
+    """Declare a learner's field as a number that `fit_model` estimates, from `low` to `high` inclusive.
+
+    Examples:
+        >>> class Cautious(tx.QLearner):
+        ...     learning_rate: jax.Array = tx.parameter(0.1, 0.0, 0.5)
+        >>> Cautious().bounds["learning_rate"]
+        (0.0, 0.5)
+    """
     if not (-math.inf < low <= default <= high < math.inf and low < high):
         raise ValueError(f"a parameter needs finite bounds around its default, not {low}, {default}, {high}")
     return eqx.field(default=default, converter=as_float, metadata={"bounds": (low, high)})
@@ -26,6 +33,10 @@ class AbstractLearner(eqx.Module):
     The memory is any pytree of arrays. It starts afresh with each episode, and missed trials leave it as it
     is. A learner that sets `unit_rewards` is given rewards from 0 to 1: if any of a subject's lie outside, or
     if they are all 0 or one other amount, they are scaled so that this subject's least is 0 and greatest 1.
+
+    Examples:
+        >>> tx.QLearner().replace(learning_rate=[0.25, 0.5]).learning_rate.tolist()  # for two subjects
+        [0.25, 0.5]
     """
 
     unit_rewards: ClassVar[bool] = False
@@ -49,7 +60,7 @@ class AbstractLearner(eqx.Module):
         """The range of each parameter, by name."""
         return {f.name: f.metadata["bounds"] for f in dataclasses.fields(self) if "bounds" in f.metadata}
 
-    def replace(self, **values: Any) -> Any:
+    def replace(self, **values: ArrayLike) -> Self:
         """The same learner with other values, such as one for each subject."""
         if not values:
             return self
@@ -57,16 +68,21 @@ class AbstractLearner(eqx.Module):
 
 
 class TelicLearner(AbstractLearner):
-    """Descends the telic distance to a target rate of wins, one step of Eq. 8 after each trial.
+    """Descends the telic distance to a target rate of wins, one step after each trial (Amir et al., Eq. 8).
 
     The learner believes that arm `a` wins with `p(a) = (wins + 1) / (pulls + 2)`, so that its softmax policy
     wins with `w = Σ π(a) p(a)`, and its telic distance is `kl(aspiration ‖ w)`. The gradient in the logits is
     `π - P*`, where `P*` is how often each arm is pulled in the projection. Each state has its own policy.
 
     Attributes:
-        step_size: `η` in Eq. 8.
+        step_size: `η` in `logits ← logits - η ∇ distance`.
         aspiration: the rate of wins that defines the telic state.
         forgetting: the share of a state's wins and pulls that fades with each trial there.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> round(float(jnp.exp(tx.choice_log_probs(tx.TelicLearner(), episodes)[0, 1])), 3)  # after a win
+        0.519
     """
 
     unit_rewards: ClassVar[bool] = True
@@ -88,17 +104,20 @@ class TelicLearner(AbstractLearner):
         policy, odds = jax.nn.softmax(logits), (wins + 1) / (pulls + 2)
         rate = jnp.sum(policy * odds)
         logits += self.step_size * (self.aspiration - rate) / (rate * (1 - rate)) * policy * (odds - rate)
-        return tuple(
-            _with_row(old, state, new) for old, new in zip(memory, (logits, wins, pulls), strict=True)
-        )
+        return jax.tree.map(lambda old, new: _with_row(old, state, new), memory, (logits, wins, pulls))
 
 
 class QLearner(AbstractLearner):
-    """Moves the chosen action's value toward its reward, from 1/2, and chooses by softmax.
+    """Learns `Q(a) ← Q(a) + learning_rate · (reward - Q(a))` from 1/2, and chooses by softmax.
 
     Attributes:
         learning_rate: the share of the prediction error that is learned.
         inverse_temperature: the logits are this times the values.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> round(float(jnp.exp(tx.choice_log_probs(tx.QLearner(), episodes)[0, 1])), 3)  # sigmoid(3 · 0.15)
+        0.611
     """
 
     unit_rewards: ClassVar[bool] = True
@@ -123,6 +142,11 @@ class WinStayLoseShift(AbstractLearner):
     Attributes:
         win_stay: the chance of repeating after a win.
         lose_shift: the chance of changing after a loss, to any other action alike.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
+        >>> round(float(jnp.exp(tx.choice_log_probs(tx.WinStayLoseShift(), episodes)[0, 1])), 3)
+        0.8
     """
 
     unit_rewards: ClassVar[bool] = True
@@ -138,9 +162,8 @@ class WinStayLoseShift(AbstractLearner):
     def update(self, memory: PyTree, state: Array, action: Array, reward: Array) -> PyTree:
         arms = memory.shape[1]
         stay = reward * self.win_stay + (1 - reward) * (1 - self.lose_shift)
-        return _with_row(
-            memory, state, jnp.where(jnp.arange(arms) == action, stay, (1 - stay) / max(arms - 1, 1))
-        )
+        row = jnp.where(jnp.arange(arms) == action, stay, (1 - stay) / max(arms - 1, 1))
+        return _with_row(memory, state, row)
 
 
 def _row(table: Float[Array, "S A"], state: Array) -> Float[Array, " A"]:
@@ -149,8 +172,6 @@ def _row(table: Float[Array, "S A"], state: Array) -> Float[Array, " A"]:
 
 def _with_row(table: Float[Array, "S A"], state: Array, row: Float[Array, " A"]) -> Float[Array, "S A"]:
     # A select fuses with its neighbours in a batch, where an indexed update would be a scatter.
-    return (
-        row[None]
-        if len(table) == 1
-        else jnp.where(jnp.arange(len(table))[:, None] == state, row[None], table)
-    )
+    if len(table) == 1:
+        return row[None]
+    return jnp.where(jnp.arange(len(table))[:, None] == state, row[None], table)

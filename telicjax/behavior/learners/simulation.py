@@ -1,6 +1,7 @@
 """Letting a learner make its own choices: in a bandit that is given, or in the one that a subject met."""
 
-from typing import Any
+import dataclasses
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from telicjax.behavior.learners.likelihood import Trials, as_share, of_subject, 
 from telicjax.behavior.learners.models import AbstractLearner
 from telicjax.behavior.learners.traced import as_traced
 from telicjax.core.checks import (
+    Valid,
     as_float,
     is_traced,
     require,
@@ -19,6 +21,7 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
+from telicjax.core.random import draw
 from telicjax.core.sharding import jit
 from telicjax.worlds.episodes import Episodes
 
@@ -44,6 +47,11 @@ def simulate_choices(
             one episode of each subject.
         by_trial: whether `win_probs` is a schedule, such as a reversal: `[T, A]`, `[E, T, A]` or
             `[E, T, S, A]`.
+
+    Examples:
+        >>> played = tx.simulate_choices(tx.QLearner(), [1.0, 0.0], 20, key=jax.random.key(0))
+        >>> bool(jnp.all(played.rewards == (played.actions == 0)))  # only the first arm pays
+        True
     """
     require_parameters(model, "subjects")
     trials = design.states.shape[1] if isinstance(design, Episodes) else require_count("design", design)
@@ -53,9 +61,8 @@ def simulate_choices(
     else:
         require_shape("win_probs", odds, ("A",), ("E", "A"), ("E", "S", "A"))
         _refuse_schedule(odds.shape, design, trials)
-    odds = odds.reshape(
-        len(odds) if odds.ndim > 1 + by_trial else 1, trials if by_trial else 1, -1, odds.shape[-1]
-    )
+    rows = len(odds) if odds.ndim > 1 + by_trial else 1
+    odds = odds.reshape(rows, trials if by_trial else 1, -1, odds.shape[-1])
     if not isinstance(design, Episodes):
         subjects = max([len(odds), *(np.size(getattr(model, name)) for name in model.bounds)])
         design = Episodes(None, np.zeros((subjects, trials), np.int32), subject=np.arange(subjects))
@@ -65,14 +72,18 @@ def simulate_choices(
     states, arms = odds.shape[2:]
     message = f"design has a state beyond the {states} of win_probs"
     valid &= require(lambda _, s: s < states, design.states, message=message)
-    played = _simulate(
-        as_traced(model, (states, arms)), odds, design.states, design.mask, design.subject, require_key(key)
-    )
+    learner = as_traced(model, (states, arms))
+    played = _simulate(learner, odds, design.states, design.mask, design.subject, require_key(key))
     return _as_episodes(design, played, valid, (states, arms))
 
 
 def replay_choices(
-    model: AbstractLearner, episodes: Episodes, payoffs: Any, ends: Array, sizes: tuple[int, int], key: Array
+    model: AbstractLearner,
+    episodes: Episodes,
+    payoffs: ArrayLike | None,
+    ends: Array,
+    sizes: tuple[int, int],
+    key: Array,
 ) -> Episodes:
     """Let the model play the episodes' trials again, given each subject's range; see `recover_parameters`."""
     valid = require_parameters(model, episodes.n_subjects)
@@ -81,16 +92,15 @@ def replay_choices(
         require_shape("payoffs", payoffs, shape[1:], shape)
         payoffs = jnp.broadcast_to(as_float(payoffs).astype(ends.dtype), shape)
 
-        def covered(_: Any, payoffs: Any, ends: Any, mask: Any) -> Any:
+        def covered(_: ModuleType, payoffs: Array, ends: Array, mask: Array) -> Array:
             return ~mask | ((ends[:, :1] <= payoffs.min(-1)) & (payoffs.max(-1) <= ends[:, 1:]))
 
         message = (
             "payoffs holds NaN or a reward outside fit.reward_range; give fit_model the task's reward_range"
         )
         valid &= require(covered, payoffs, ends[episodes.subject], episodes.mask, message=message)
-    observed = Trials(episodes.states, episodes.actions, episodes.rewards)  # pyright: ignore[reportArgumentType]
     learner, scales = as_traced(model, sizes), ends if model.unit_rewards else None
-    played = _replay(learner, observed, episodes.subject, payoffs, scales, sizes, key)
+    played = _replay(learner, Trials.of(episodes), episodes.subject, payoffs, scales, sizes, key)
     return _as_episodes(episodes, played, valid, sizes)
 
 
@@ -108,72 +118,63 @@ def _refuse_schedule(shape: tuple[int, ...], design: Episodes | int, trials: int
             raise ValueError(f"win_probs has {shape[1]} states, but the design has {states}; {hint}")
 
 
-def _as_episodes(
-    design: Episodes, played: tuple[Array, Array], valid: Any, sizes: tuple[int, int]
-) -> Episodes:
-    actions, rewards = played
-    named = design.labels.action
-    return Episodes(
-        design.states,
-        actions,
-        rewards=rewards if valid is True else jnp.where(valid, rewards, jnp.nan),
-        subject=design.subject,
-        condition=design.condition,
-        block=design.block,
-        dropped=design.dropped,
-        labels=design.labels._replace(
-            state=design.labels.state or tuple(range(sizes[0])),
-            action=named if named and len(named) == sizes[1] else tuple(range(sizes[1])),
-        ),
-    )
+def _as_episodes(design: Episodes, played: tuple, valid: Valid, sizes: tuple[int, int]) -> Episodes:
+    (actions, rewards), named = played, design.labels.action
+    arms = named if named and len(named) == sizes[1] else tuple(range(sizes[1]))
+    labels = design.labels._replace(state=design.labels.state or tuple(range(sizes[0])), action=arms)
+    rewards = rewards if valid is True else jnp.where(valid, rewards, jnp.nan)
+    return dataclasses.replace(design, actions=actions, rewards=rewards, labels=labels)
 
 
 def _play(
-    model: AbstractLearner, states: Array, mask: Array, picks: Array, payoffs: Array, ends: Any, n_states: int
+    model: AbstractLearner,
+    states: Array,
+    mask: Array,
+    uniforms: Array,
+    payoffs: Array,
+    ends: Array | None,
+    n_states: int,
 ) -> tuple[Array, Array]:
     """One episode's choices and rewards, given a uniform number and every arm's payoff for each trial."""
 
     def choose(log_probs: Array, trial: Trials) -> tuple:
-        pick, paid = trial.rewards
-        action = jnp.sum(jnp.cumsum(jnp.exp(log_probs))[:-1] <= pick, dtype=jnp.int32)
+        uniform, paid = trial.rewards
+        action = draw(jnp.exp(log_probs), uniform)
         reward, action = paid[action], jnp.where(trial.actions < 0, -1, action)
         return action, reward if ends is None else as_share(reward, ends), (action, reward)
 
     # The slot of the reward holds what decides it.
-    trials = Trials(states, jnp.where(mask, 0, -1), (picks, payoffs))  # pyright: ignore[reportArgumentType]
+    trials = Trials(states, jnp.where(mask, 0, -1), (uniforms, payoffs))  # pyright: ignore[reportArgumentType]
     return run_trials(model, trials, (n_states, payoffs.shape[1]), choose)
 
 
 @jit
-def _simulate(model: Any, odds: Array, states: Array, mask: Array, subject: Array, key: Array) -> Any:
-    def episode(index: Array, states: Array, mask: Array, draws: Array) -> Any:
+def _simulate(
+    model: AbstractLearner, odds: Array, states: Array, mask: Array, subject: Array, key: Array
+) -> tuple:
+    def episode(index: Array, states: Array, mask: Array, draws: Array) -> tuple:
         chances = odds[index % len(odds), jnp.arange(len(states)) % odds.shape[1], states]
-        payoffs = (draws[:, 1:] < chances).astype(odds.dtype)
-        return _play(
-            of_subject(model, subject[index]), states, mask, draws[:, 0], payoffs, None, odds.shape[2]
-        )
+        learner, payoffs = of_subject(model, subject[index]), (draws[:, 1:] < chances).astype(odds.dtype)
+        return _play(learner, states, mask, draws[:, 0], payoffs, None, odds.shape[2])
 
-    return jax.vmap(episode)(
-        jnp.arange(len(states)), states, mask, jax.random.uniform(key, (*states.shape, 2))
-    )
+    draws = jax.random.uniform(key, (*states.shape, 2))
+    return jax.vmap(episode)(jnp.arange(len(states)), states, mask, draws)
 
 
 @jit
 def _replay(
-    model: Any,
+    model: AbstractLearner,
     observed: Trials,
     subject: Array,
-    payoffs: Any,
-    ends: Any,
+    payoffs: Array | None,
+    ends: Array | None,
     sizes: tuple[int, int],
     key: Array,
-) -> Any:
-    def episode(trials: Trials, who: Array, payoffs: Any, draws: Array) -> Any:
+) -> tuple:
+    def episode(trials: Trials, who: Array, payoffs: Array | None, draws: Array) -> tuple:
         payoffs = _resampled(trials, draws[:, 1:], sizes) if payoffs is None else payoffs
-        scale = None if ends is None else ends[who]
-        return _play(
-            of_subject(model, who), trials.states, trials.actions >= 0, draws[:, 0], payoffs, scale, sizes[0]
-        )
+        learner, scale = of_subject(model, who), None if ends is None else ends[who]
+        return _play(learner, trials.states, trials.actions >= 0, draws[:, 0], payoffs, scale, sizes[0])
 
     return jax.vmap(episode)(observed, subject, payoffs, jax.random.uniform(key, (*observed.states.shape, 2)))
 
@@ -191,9 +192,6 @@ def _resampled(trials: Trials, draws: Float[Array, "T 1"], sizes: tuple[int, int
     now = offsets + jnp.cumsum(pulled[order], 0)[jnp.argsort(order)]
     width = jnp.minimum(count, _NEAREST)
     nearby = jnp.clip(now - _NEAREST // 2, stop - count, stop - width) + (draws * width).astype(width.dtype)
-    least, most = (
-        jnp.min(rewards, where=taken, initial=jnp.inf),
-        jnp.max(rewards, where=taken, initial=-jnp.inf),
-    )
+    least, most = rewards.min(where=taken, initial=jnp.inf), rewards.max(where=taken, initial=-jnp.inf)
     guess = jnp.where(count > 0, listed[nearby], jnp.where(draws < 0.5, least, most))
     return jnp.where(taken[:, None], jnp.where(pulled, rewards[:, None], guess), 0)

@@ -42,12 +42,13 @@ def as_traced(model: AbstractLearner, sizes: tuple[int, int]) -> AbstractLearner
         return model
     number, code = jax.ShapeDtypeStruct((), jnp.result_type(float)), jax.ShapeDtypeStruct((), jnp.int32)
     one = dict.fromkeys(model.bounds, number)
+
+    def method(name: str, *examples: PyTree) -> Traced:
+        return traced(lambda values, *args: getattr(model.replace(**values), name)(*args), one, *examples)
+
     initial = traced(lambda values: jax.tree.map(jnp.asarray, model.replace(**values).initial(*sizes)), one)
-    memory = initial.output
-    logits = traced(lambda values, *args: model.replace(**values).logits(*args), one, memory, code)
+    logits = method("logits", initial.output, code)
     require_shape(f"the result of {type(model).__name__}.logits", logits.output, sizes[1:])
-    update = traced(
-        lambda values, *args: model.replace(**values).update(*args), one, memory, code, code, number
-    )
+    update = method("update", initial.output, code, code, number)
     values = {name: as_float(getattr(model, name)) for name in model.bounds}
     return _TracedLearner(values, (initial, logits, update), tuple(model.bounds.items()))

@@ -1,19 +1,19 @@
 """Each subject's policy complexity and reward, beside the most that such complexity could earn."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from telicjax.behavior.learners.likelihood import task_size
+from telicjax.behavior.learners.likelihood import Trials, task_size
 from telicjax.behavior.measures.estimates import Estimator, estimate_information
 from telicjax.core.checks import as_float, is_traced, require_finite, require_shape
 from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
 from telicjax.core.sharding import jit
-from telicjax.core.status import AbstractResult
+from telicjax.core.status import AbstractResult, Status
 from telicjax.relevance.one_step import one_step_frontier
 from telicjax.worlds.episodes import Episodes
 
@@ -32,6 +32,11 @@ class PolicyComplexity(AbstractResult):
         best_reward: the frontier's reward at each block's complexity.
         frontier_complexity, frontier_reward: the frontier, at `B` betas from 0 to infinity.
         n_trials: the answered trials.
+
+    Examples:
+        >>> episodes = tx.Episodes([[0, 1, 0, 1]], [[0, 1, 0, 1]], rewards=[[1, 1, 1, 1]])
+        >>> tx.policy_complexity(episodes, method="plug_in").reward.tolist()
+        [[1.0]]
     """
 
     complexity: Float[Array, "subjects C"]
@@ -40,6 +45,9 @@ class PolicyComplexity(AbstractResult):
     frontier_complexity: Float[Array, "subjects C B"]
     frontier_reward: Float[Array, "subjects C B"]
     n_trials: Int[Array, "subjects C"]
+    _advice: ClassVar = dict.fromkeys(
+        [Status.STEP_LIMIT, Status.NO_PROGRESS], "Use float64 (JAX_ENABLE_X64=1)."
+    )
 
     @property
     def gap(self) -> Float[Array, "subjects C"]:
@@ -62,6 +70,11 @@ def policy_complexity(
             the block's mean rewards, with an untried action as bad as the block's worst. When rewards are
             random, that puts the frontier too high.
         method: how `estimate_information` corrects for few trials.
+
+    Examples:
+        >>> episodes = tx.Episodes([[0, 1, 0, 1]], [[0, 1, 0, 1]], rewards=[[1, 1, 1, 1]])
+        >>> round(tx.policy_complexity(episodes, method="plug_in").complexity.item(), 3)  # log 2
+        0.693
     """
     sizes = task_size(episodes, n_states, n_actions)
     if action_values is not None:
@@ -77,39 +90,35 @@ def policy_complexity(
     size = {} if xp is np else {"size": keys.size // 3}
     groups, block = xp.unique(keys.reshape(-1, 3), axis=0, return_inverse=True, **size)
     require_memory("policy complexity", 24 * len(_BETAS) * sizes[0] * sizes[1], len(groups), "blocks")
-    steps = (episodes.states, episodes.actions, episodes.rewards, episodes.condition)
+    steps = Trials.of(episodes), episodes.condition
     return _measure(*steps, action_values, block.reshape(len(episodes), -1), groups, sizes, shape, method)
 
 
 @jit
 def _measure(
-    states: Array,
-    actions: Any,
-    rewards: Any,
+    steps: Trials,
     condition: Array,
     given: Array | None,
-    block: Any,
-    groups: Any,
+    block: Array,
+    groups: Array,
     sizes: tuple[int, int],
     shape: tuple[int, int],
     method: Estimator,
 ) -> PolicyComplexity:
+    states, actions, rewards, _ = steps
     owner = block if condition.ndim == 1 else jnp.take_along_axis(block, condition, 1)
     index, zeros = (owner, states, actions), jnp.zeros((len(groups), *sizes), rewards.dtype)
     # Sums are taken from each block's greatest reward, so that an offset does not use up their digits.
     peaks = jnp.where(actions >= 0, jax.lax.stop_gradient(rewards), -jnp.inf)
-    offset = (
-        jnp.full(len(groups), -jnp.inf, rewards.dtype).at[jnp.broadcast_to(owner, peaks.shape)].max(peaks)
-    )
+    offset = jax.ops.segment_max(peaks.ravel(), jnp.broadcast_to(owner, peaks.shape).ravel(), len(groups))
     offset = jnp.where(offset > -jnp.inf, offset, 0)
     counts = zeros.at[index].add(actions >= 0)
     earned = zeros.at[index].add(jnp.where(actions >= 0, rewards - offset[owner], 0))
     trials = counts.sum((1, 2))
     if given is None:
         values = earned / jnp.maximum(counts, 1)
-        values = jnp.where(
-            counts > 0, values, jnp.min(values, (1, 2), where=counts > 0, initial=jnp.inf, keepdims=True)
-        )
+        worst = jnp.min(values, (1, 2), where=counts > 0, initial=jnp.inf, keepdims=True)
+        values = jnp.where(counts > 0, values, worst)
     else:
         given = given.astype(zeros.dtype).reshape(-1, 1, *sizes) - offset[block][..., None, None]
         values = zeros.at[block].add(given)
@@ -125,20 +134,16 @@ def _measure(
         best = jnp.interp(complexity, rising, curve.utility) + offset
         return (curve.status.max(), curve.residual.max(), curve.steps.max()), (best, rising, utility)
 
+    def total(values: Array) -> Array:
+        return jnp.zeros(shape + values.shape[1:], values.dtype).at[cell].add(values)
+
     def mean(values: Array) -> Array:
         used = (trials > 0).reshape(-1, *[1] * (values.ndim - 1))
-        sums = (
-            jnp.zeros(shape + x.shape[1:], values.dtype).at[cell].add(x)
-            for x in (jnp.where(used, values, 0), used)
-        )
-        return next(sums) / next(sums)
+        return total(jnp.where(used, values, 0)) / total(used.astype(values.dtype))
 
     cell, complexity = (groups[:, 0], groups[:, 1]), estimate_information(counts, method=method)
     report, curves = jax.vmap(frontier)(counts, values, jnp.nan_to_num(complexity), offset)
     reward = earned.sum((1, 2)) / jnp.maximum(trials, 1) + offset
-    fields = (
-        *(jnp.zeros(shape, part.dtype).at[cell].max(part) for part in report),
-        *map(mean, (complexity, reward, *curves)),
-        jnp.zeros(shape, jnp.int32).at[cell].add(trials.astype(jnp.int32)),
-    )
+    report = [jnp.zeros(shape, part.dtype).at[cell].max(part) for part in report]
+    fields = *report, *map(mean, (complexity, reward, *curves)), total(trials.astype(jnp.int32))
     return PolicyComplexity(*fields)

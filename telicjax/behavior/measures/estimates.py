@@ -17,7 +17,7 @@ Estimator = Literal["jackknife", "miller_madow", "hutter", "plug_in"]
 def estimate_information(
     counts: Float[ArrayLike, "*batch X Y"], *, method: Estimator = "jackknife", pseudocount: ArrayLike = 0.1
 ) -> Float[Array, "*batch"]:
-    """`I(X;Y)` in nats from a table of counts; NaN for an empty table.
+    """`I(X;Y) = Σ p(x,y) log p(x,y) / (p(x) p(y))` in nats from a table of counts; NaN for an empty table.
 
     A corrected estimate can be negative, and is not clipped, since that would bias a mean of them.
 
@@ -27,8 +27,9 @@ def estimate_information(
             on the rows and columns that were seen; it is common in print, and biased upward near 0.
         pseudocount: that prior's count in each cell.
 
-    >>> [round(float(estimate_information([[3, 1], [1, 3]], method=m)), 3) for m in ("plug_in", "jackknife")]
-    [0.131, -0.052]
+    Examples:
+        >>> round(float(tx.estimate_information([[3, 1], [1, 3]], method="plug_in")), 3)  # log 2 - H(1/4)
+        0.131
     """
     if method not in Estimator.__args__:
         raise ValueError(f"method must be one of {', '.join(Estimator.__args__)}, not {method!r}")
@@ -64,7 +65,13 @@ def _estimate(counts: Array, pseudocount: Array, method: Estimator) -> Array:
 
 
 class Interval(NamedTuple):
-    """A mean and its confidence interval."""
+    """A mean and its confidence interval.
+
+    Examples:
+        >>> mean, lower, upper = tx.bootstrap_interval([1.0, 3.0], key=jax.random.key(0))
+        >>> float(mean)
+        2.0
+    """
 
     mean: Float[Array, "..."]
     lower: Float[Array, "..."]
@@ -81,6 +88,11 @@ def bootstrap_interval(
     """The mean over subjects, the first axis, and its percentile interval from resampling them.
 
     NaN values are left out. Where fewer than two subjects have a value, the interval is NaN.
+
+    Examples:
+        >>> interval = tx.bootstrap_interval([1.0, 3.0], key=jax.random.key(0))
+        >>> float(interval.lower), float(interval.upper)
+        (1.0, 3.0)
     """
     values = as_float(values)
     if not values.ndim or not len(values):

@@ -1,10 +1,10 @@
 """How far a subject's recent experience is from a telic state, trial by trial."""
 
-from typing import Any
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.checks import as_float, require, require_count, require_finite, require_shape
 from telicjax.core.logspace import safe_log
@@ -27,11 +27,27 @@ class TelicProgress(AbstractResult):
         distance: the telic distance from recent experience to the target, in nats a trial.
         moments: the mean features of the recent trials.
         state: the index of the telic state that those means are in.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 1, 0]], rewards=[[0, 0, 0, 1]])
+        >>> tx.telic_progress(episodes, tx.TelicState(0.5), window=4).moments.ravel().tolist()
+        [0.0, 0.0, 0.0, 0.25]
     """
 
     distance: Float[Array, "E T"]
     moments: Float[Array, "E T K"]
     state: Int[Array, "E T"]
+    _advice: ClassVar = {
+        Status.STEP_LIMIT: "Rescale the features, or use float64 (JAX_ENABLE_X64=1).",
+        Status.NO_PROGRESS: "Rounding hides further gains. Use float64 (JAX_ENABLE_X64=1).",
+        Status.INFEASIBLE: "The target is beyond the features seen. Give the task's feature_range.",
+    }
+
+    def _shown(self) -> dict[str, PyTree]:
+        # Every trial is a lane. Those outside the mask repeat a solved one, which leaves the ranges alone.
+        known = ~jnp.isnan(self.distance)
+        solved, shown = jnp.argmax(known & self.converged), {"distance": self.distance, "state": self.state}
+        return {name: jnp.where(known, values, values.ravel()[solved]) for name, values in shown.items()}
 
 
 def telic_progress(
@@ -44,14 +60,21 @@ def telic_progress(
 ) -> TelicProgress:
     """The telic state of the last `window` trials, and their telic distance to the most preferred state.
 
-    For the distance, the window also holds one imagined trial, split evenly among the least and the greatest
-    of each feature in the subject's trials, or 0 and 1 where those fall short of the target. A run of losses
-    is then far from winning, but not infinitely far.
+    The distance is `min KL(P ‖ recent trials)` over `P` in the target (Amir et al., Eq. 7). For it, the
+    window also holds one imagined trial, split evenly among the least and the greatest of each feature in the
+    subject's trials, or 0 and 1 where those fall short of the target. A run of losses is then far from
+    winning, but not infinitely far.
 
     Args:
         states: a representation, or the one state that is the target.
         features: of each trial; by default its reward.
         feature_range: the task's least and greatest value of each feature, to imagine for every subject.
+
+    Examples:
+        >>> episodes = tx.Episodes(None, [[0, 0, 1, 0]], rewards=[[0, 0, 0, 1]])
+        >>> progress = tx.telic_progress(episodes, tx.TelicState(0.5), window=4)
+        >>> round(float(progress.distance[0, 0]), 3)  # kl(1/2 ‖ 1/4)
+        0.144
     """
     features = episodes.rewards if features is None else as_float(features)
     if features is None:
@@ -72,7 +95,13 @@ def telic_progress(
 
 
 def subject_means(values: Float[ArrayLike, "E ..."], episodes: Episodes) -> Float[Array, "subjects ..."]:
-    """Each subject's mean over their episodes, leaving out NaN; NaN where there is nothing else."""
+    """Each subject's mean over their episodes, leaving out NaN; NaN where there is nothing else.
+
+    Examples:
+        >>> episodes = tx.Episodes([[0], [0], [0]], subject=["ann", "ann", "bob"])
+        >>> tx.subject_means([1.0, 2.0, 5.0], episodes).tolist()
+        [1.5, 5.0]
+    """
     values = as_float(values)
     require_shape("values", values, (len(episodes), *(["..."] * (values.ndim - 1))))
     return _means(values, episodes.subject, episodes.n_subjects)
@@ -118,16 +147,14 @@ def _progress(
     rows, taken = features.reshape(mask.size, -1), mask.reshape(-1, 1)
     extremes = _extremes(features, mask, subject, states.best, feature_range, subjects)[subject]
 
-    def trial(index: Array) -> Any:
+    def trial(index: Array) -> TelicProgress:
         imagined = extremes[index // mask.shape[1]]
         back = jnp.arange(window)
         held = (back <= index % mask.shape[1]) & taken[index - back, 0]
         recent = jnp.where(held[:, None], rows[index - back], imagined[:1])
         weights = jnp.concatenate([held, jnp.full(len(imagined), 1 / len(imagined))]).astype(rows.dtype)
-        experiences = FiniteExperiences(
-            safe_log(weights / weights.sum()), jnp.concatenate([recent, imagined])
-        )
-        result = project(experiences, states.best)
+        outcomes = jnp.concatenate([recent, imagined])
+        result = project(FiniteExperiences(safe_log(weights / weights.sum()), outcomes), states.best)
         moments = jnp.sum(held[:, None] * recent, 0) / jnp.maximum(held.sum(), 1)
         answered = taken[index, 0]
         return TelicProgress(

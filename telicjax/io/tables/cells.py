@@ -2,13 +2,17 @@
 
 import re
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
 
 if TYPE_CHECKING:
     import pandas as pd
+
+type Table = pd.DataFrame
+"""Evaluated lazily, so that pandas is only imported to read a table."""
 
 SPACE_BAR = " "
 """A cell of one space, which a file must quote. It is a label, but among numbers a blank."""
@@ -20,7 +24,7 @@ _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
-def numbers(table: "pd.DataFrame", column: Any) -> Float[np.ndarray, " rows"]:
+def numbers(table: Table, column: Hashable) -> Float[np.ndarray, " rows"]:
     """A column as finite numbers, with NaN for blanks. Any other cell is named in a `ValueError`."""
     codes, distinct = table[column].factorize()
     texts = [clean(str(value).strip()) for value in distinct]
@@ -32,12 +36,11 @@ def numbers(table: "pd.DataFrame", column: Any) -> Float[np.ndarray, " rows"]:
     if None in values:
         code = values.index(None)
         hint = "; write it with a decimal point and no comma" if texts[code] in commas else ""
-        where = place(table, codes == code, column)
-        raise ValueError(f"{where}: {str(distinct[code])[:60]!r} is not a finite number{hint}")
+        refuse(table, codes == code, column, f"{str(distinct[code])[:60]!r} is not a finite number{hint}")
     return np.array([*values, np.nan], float)[codes]
 
 
-def clean(value: Any) -> str | None:
+def clean(value: object) -> str | None:
     """A cell's text without stray spacing, or `None` if it is blank."""
     if str(value) == SPACE_BAR:
         return SPACE_BAR
@@ -52,7 +55,8 @@ def as_number(text: str) -> float | None:
     return value if value is not None and np.isfinite(value) else None
 
 
-def place(table: "pd.DataFrame", rows: np.ndarray, column: Any) -> str:
-    """Where the first of the marked rows is, for a message."""
-    unit = "line" if table.index.name == "line" else "row"
-    return f"{unit} {table.index[np.argmax(rows)]}, column {column!r}"
+def refuse(table: Table, rows: np.ndarray, column: Hashable, reason: str) -> None:
+    """If any row is marked, raise a `ValueError` that says where the first one is."""
+    if rows.any():
+        unit = "line" if table.index.name == "line" else "row"
+        raise ValueError(f"{unit} {table.index[np.argmax(rows)]}, column {column!r}: {reason}")

@@ -9,15 +9,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from telicjax.io.tables.cells import SPACE_BAR, clean, numbers
+from telicjax.io.tables.cells import SPACE_BAR, Table, clean, numbers
 from telicjax.io.text import naming, read_text
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_BYTES = 256 * 2**20
 
@@ -28,9 +24,7 @@ _DECLARATION = re.compile(r'\A"?sep=(.)"?[\t;, ]*$', re.IGNORECASE | re.MULTILIN
 _HEADER_ROWS, _HEADER_SIZE = 30, 2**20
 
 
-def read_table(
-    path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True
-) -> "pd.DataFrame":
+def read_table(path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True) -> Table:
     """A UTF-8 table separated by commas, semicolons or tabs, indexed by line number. Errors name the file.
 
     A column of numbers or of `true` and `false` is numeric, and any other is text. Blank, `NaN`, `NA` and
@@ -40,6 +34,11 @@ def read_table(
         columns: the columns to read, matched whatever their case and spacing. Lines above the header that
             holds them are skipped. By default all are read, and the header is the first line.
         header: whether the file names its columns. If not, they are numbered from 0.
+
+    Examples:
+        >>> np.savetxt("trials.csv", ["trial;reward", "1;0,5", "2;1"], "%s")
+        >>> tx.read_table("trials.csv").to_dict("list")
+        {'trial': [1, 2], 'reward': [0.5, 1.0]}
     """
     table = read_cells(path, columns, header=header)
     for name in table.columns:
@@ -55,9 +54,7 @@ def read_table(
     return table
 
 
-def read_cells(
-    path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True
-) -> "pd.DataFrame":
+def read_cells(path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True) -> Table:
     """`read_table`, with every cell left as text."""
     # The csv module refuses a cell as long as a recorded mouse path, even in a column that is not read.
     usual_limit = csv.field_size_limit(MAX_BYTES)
@@ -70,7 +67,7 @@ def read_cells(
             csv.field_size_limit(usual_limit)
 
 
-def find_columns(names: Sequence[Any], wanted: Iterable[Any]) -> list[int]:
+def find_columns(names: Sequence[object], wanted: Iterable[object]) -> list[int]:
     """The position of each wanted column, by its exact name or else whatever its case and spacing."""
     positions = []
     for name in wanted:
@@ -90,7 +87,7 @@ def find_columns(names: Sequence[Any], wanted: Iterable[Any]) -> list[int]:
     return positions
 
 
-def _folded(name: Any) -> str:
+def _folded(name: object) -> str:
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFC", str(name))).casefold()
 
 
@@ -123,7 +120,7 @@ def _find_header(text: str, columns: Sequence[str] | None, separators: str) -> t
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _parse(text: str, columns: Sequence[str] | None, header: bool) -> "pd.DataFrame":
+def _parse(text: str, columns: Sequence[str] | None, header: bool) -> Table:
     import pandas as pd
 
     if "\0" in text:
@@ -132,7 +129,7 @@ def _parse(text: str, columns: Sequence[str] | None, header: bool) -> "pd.DataFr
     declared = _DECLARATION.match(text)
     text = text[declared.end() :] if declared else text
     separator, top, first = _find_header(text, columns, declared[1] if declared else _SEPARATORS)
-    names: list[Any] = [name.strip() for name in first] if header else list(range(len(first)))
+    names: list[int | str] = [name.strip() for name in first] if header else list(range(len(first)))
     kept = list(range(len(names))) if columns is None else find_columns(names, columns)
     lines, cells = [], []
     for line, row in _rows(text, separator, strict=True):

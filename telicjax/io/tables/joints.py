@@ -1,19 +1,17 @@
 """Two-way tables of counts or probabilities, from delimited text files."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from telicjax.io.tables.cells import SPACE_BAR, as_number, numbers, place
+from telicjax.io.tables.cells import SPACE_BAR, Table, as_number, numbers, refuse
 from telicjax.io.tables.delimited import find_columns, read_cells
 from telicjax.io.tables.labels import as_label, encode, is_total
 from telicjax.io.text import naming
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Layout = Literal["auto", "long", "wide", "matrix"]
 
@@ -21,7 +19,13 @@ MAX_CELLS = 10**8
 
 
 class Joint(NamedTuple):
-    """A table as it was written, not normalized, and the labels of its rows `x` and columns `y`."""
+    """A table as it was written, not normalized, and the labels of its rows `x` and columns `y`.
+
+    Examples:
+        >>> np.savetxt("odds.csv", [[0.5, 0.25], [0, 0.25]], delimiter=",")
+        >>> tx.read_joint("odds.csv").table.sum(1).tolist()
+        [0.75, 0.25]
+    """
 
     table: Float[np.ndarray, "X Y"]
     x: tuple[str, ...]
@@ -38,6 +42,12 @@ def read_joint(
             `"matrix"` holds numbers only. `"auto"` takes the one that the file must be, or else asks.
         columns: in the long layout, the columns of x, y and their weight. With only two, each line counts
             once. Pairs that repeat are added up. Labels that differ in case are different labels.
+
+    Examples:
+        >>> np.savetxt("pairs.csv", ["x,y,p", "a,u,3", "b,v,1", "a,u,1"], "%s")
+        >>> joint = tx.read_joint("pairs.csv")
+        >>> joint.table.tolist(), joint.x
+        ([[4.0, 0.0], [0.0, 1.0]], ('a', 'b'))
     """
     if layout not in ("auto", "long", "wide", "matrix"):
         raise ValueError(f'layout must be "auto", "long", "wide" or "matrix", not {layout!r}')
@@ -64,46 +74,34 @@ def read_joint(
     return joint
 
 
-def _evident_layout(cells: "pd.DataFrame", columns: Sequence[str]) -> Layout:
+def _evident_layout(cells: Table, columns: Sequence[str]) -> Layout:
     def is_text(cell: object) -> bool:
         return isinstance(cell, str) and as_number(cell.replace(",", ".")) is None
 
     top, left = cells.iloc[0].tolist(), cells.iloc[1:, 0].tolist()
-    try:
-        # A long table whose weights have another name must not be taken for a wide one.
+    # A long table whose weights have another name must not be taken for a wide one.
+    with contextlib.suppress(ValueError):
         find_columns(top, columns[:2])
-    except ValueError:
-        if not isinstance(top[0], str) or top[0] == SPACE_BAR:
-            return "wide"
-        if not any(map(is_text, top)):
-            numbered = [as_number(str(cell)) for cell in top] in (
-                [*range(len(top))],
-                [*range(1, len(top) + 1)],
-            )
-            return "auto" if numbered else "matrix"
-        if (
-            all(map(is_text, left))
-            and len(set(left)) == len(left)
-            and not any(map(is_text, cells.iloc[1:, 1:2].stack()))
-        ):
-            return "wide"
-    return "auto"
+        return "auto"
+    if not isinstance(top[0], str) or top[0] == SPACE_BAR:
+        return "wide"
+    if not any(map(is_text, top)):
+        found = [as_number(str(cell)) for cell in top]
+        return "auto" if found in ([*range(len(top))], [*range(1, len(top) + 1)]) else "matrix"
+    labelled = all(map(is_text, left)) and len(set(left)) == len(left)
+    return "wide" if labelled and not any(map(is_text, cells.iloc[1:, 1:2].stack())) else "auto"
 
 
-def _weights(cells: "pd.DataFrame", column: object) -> Float[np.ndarray, " rows"]:
+def _weights(cells: Table, column: int | str) -> Float[np.ndarray, " rows"]:
     values = numbers(cells, column)
-    if not np.all(values >= 0):
-        raise ValueError(
-            f"{place(cells, ~(values >= 0), column)}: a count or probability cannot be blank or negative"
-        )
+    refuse(cells, ~(values >= 0), column, "a count or probability cannot be blank or negative")
     return values
 
 
-def _long(cells: "pd.DataFrame") -> Joint:
+def _long(cells: Table) -> Joint:
     (rows, x), (columns, y) = (encode(cells, name) for name in cells.columns[:2])
     for name, codes in zip(cells.columns, (rows, columns), strict=False):
-        if np.any(codes < 0):
-            raise ValueError(f"{place(cells, codes < 0, name)}: the label is blank")
+        refuse(cells, codes < 0, name, "the label is blank")
     if len(x) * len(y) > MAX_CELLS:
         raise ValueError(f"the labels make {len(x):,} × {len(y):,} pairs; the limit is {MAX_CELLS:,}")
     table = np.zeros((len(x), len(y)))
@@ -111,7 +109,7 @@ def _long(cells: "pd.DataFrame") -> Joint:
     return Joint(table, tuple(map(str, x)), tuple(map(str, y)))
 
 
-def _grid(cells: "pd.DataFrame", *, labelled: bool) -> Joint:
+def _grid(cells: Table, *, labelled: bool) -> Joint:
     cells = cells.set_axis(range(1, cells.shape[1] + 1), axis=1)
     body = cells.iloc[1:, 1:] if labelled else cells
     if not body.size:

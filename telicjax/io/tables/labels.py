@@ -2,21 +2,19 @@
 
 import decimal
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from telicjax.io.tables.cells import as_number, clean, place
-
-if TYPE_CHECKING:
-    import pandas as pd
+from telicjax.io.tables.cells import Table, as_number, clean, refuse
 
 Label = int | float | str
+Given = Sequence[object] | None
+"""The labels that a user lists, if any."""
 
 
-def as_label(value: Any) -> Label | None:
+def as_label(value: object) -> Label | None:
     """One spelling for each label, so that 2, 2.0 and "2" are the same; `None` for a blank."""
     text = None if value is None else clean(value)
     if text is None:
@@ -34,26 +32,21 @@ def as_label(value: Any) -> Label | None:
     return int(number) if abs(number) < 2**53 else int(decimal.Decimal(text.replace("\N{MINUS SIGN}", "-")))
 
 
-def as_labels(values: Any) -> set[Label | None]:
+def as_labels(values: object) -> set[Label | None]:
     """One value, or a collection of them, as labels."""
-    several = isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1)
-    return set(map(as_label, values if several else [values]))
+    if isinstance(values, Iterable) and not isinstance(values, str) and getattr(values, "ndim", 1):
+        return set(map(as_label, values))
+    return {as_label(values)}
 
 
-def is_among(
-    table: "pd.DataFrame", column: Any, labels: Collection[Label | None]
-) -> Bool[np.ndarray, " rows"]:
+def is_among(table: Table, column: Hashable, labels: Collection[Label | None]) -> Bool[np.ndarray, " rows"]:
     """Which rows hold one of the labels, of which `None` stands for a blank."""
     codes, distinct = table[column].factorize()
     return np.array([as_label(value) in labels for value in (*distinct, None)])[codes]
 
 
 def encode(
-    table: "pd.DataFrame",
-    column: Any,
-    *,
-    missing: Collection[Label | None] = (),
-    labels: Sequence[Any] | None = None,
+    table: Table, column: Hashable, *, missing: Collection[Label | None] = (), labels: Given = None
 ) -> tuple[Int[np.ndarray, " rows"], tuple[Label, ...]]:
     """Each row's index among the labels, or -1 if it is missing; and the labels, by default sorted."""
     codes, distinct = table[column].factorize()
@@ -67,19 +60,17 @@ def encode(
     index = {label: i for i, label in enumerate(order)} | {None: -1}
     for code, label in enumerate(found):
         if label not in index:
-            raise ValueError(
-                f"{place(table, codes == code, column)}: {label!r} is not among {show(order)}; "
-                "if it marks a missed trial, name it as missing"
-            )
+            hint = "if it marks a missed trial, name it as missing"
+            refuse(table, codes == code, column, f"{label!r} is not among {show(order)}; {hint}")
     return np.array([*(index[label] for label in found), -1], np.int32)[codes], tuple(order)  # pyright: ignore[reportReturnType]
 
 
-def is_total(label: Any) -> bool:
+def is_total(label: object) -> bool:
     """Whether this is what a spreadsheet calls its row of sums."""
     return str(label).lower() in ("total", "grand total")
 
 
-def show(labels: Sequence[Any]) -> str:
+def show(labels: Sequence[object]) -> str:
     """A few labels, for a message."""
     shown = [repr(label)[:40] for label in labels[:8]]
     return ", ".join(shown + ([f"... {labels[-1]!r}"] if len(labels) > 8 else []))

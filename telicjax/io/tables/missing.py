@@ -3,17 +3,13 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Int
 
-from telicjax.io.tables.cells import as_number, place
+from telicjax.io.tables.cells import Table, as_number, refuse
 from telicjax.io.tables.labels import Label, as_labels, is_total
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Missing = Label | Sequence[Label] | Mapping[str, Label | Sequence[Label]] | None
 
@@ -29,7 +25,7 @@ _NO_ANSWER = re.compile(
 )
 
 
-def missing_codes(missing: Missing, columns: Mapping[str, Any]) -> dict[str, set]:
+def missing_codes(missing: Missing, columns: Mapping[str, str]) -> dict[str, set]:
     """The missing codes of each role that can have any."""
     roles = [role for role in ("state", "action", "reward") if role in columns]
     if not isinstance(missing, Mapping):
@@ -40,38 +36,31 @@ def missing_codes(missing: Missing, columns: Mapping[str, Any]) -> dict[str, set
     return {role: as_labels(missing.get(columns[role])) - {None} for role in roles}
 
 
-def check_labels(table: "pd.DataFrame", column: Any, role: str, codes: np.ndarray, labels: tuple) -> None:
+def check_labels(table: Table, column: Hashable, role: str, codes: np.ndarray, labels: tuple) -> None:
     """Name a state or action that may be a missing code or a slip of the pen."""
     if labels and (doubt := _suspect(labels, np.bincount(codes[codes >= 0]))):
         code, reason = doubt
-        raise ValueError(
-            f"{place(table, codes == code, column)}: {labels[code]!r} {reason}. Correct it, set "
-            f"missing={labels[code]!r} to drop such trials, or list every real {role} in {role}_labels"
-        )
+        advice = f"missing={labels[code]!r} to drop such trials, or list every real {role} in {role}_labels"
+        refuse(table, codes == code, column, f"{labels[code]!r} {reason}. Correct it, set {advice}")
 
 
-def check_groups(table: "pd.DataFrame", column: Any, role: str, codes: np.ndarray, labels: tuple) -> None:
+def check_groups(table: Table, column: Hashable, role: str, codes: np.ndarray, labels: tuple) -> None:
     """Name a row of sums, or a subject or condition that would be split in two by the way it was typed."""
     if is_total(last := labels[codes[-1]]) and np.sum(codes == codes[-1]) == 1:
-        raise ValueError(
-            f"{place(table, codes == codes[-1], column)}: {last!r} looks like a row of sums; remove it"
-        )
+        refuse(table, codes == codes[-1], column, f"{last!r} looks like a row of sums; remove it")
     spellings: dict[str, int] = {}
     counts = np.bincount(codes)
     for code, label in enumerate(labels if role in ("subject", "condition") else ()):
         twin = spellings.setdefault(_plain(label), code)
         rare, common = sorted((code, twin), key=lambda i: counts[i])
         # Single letters in both cases are a way to number subjects, and Aa and AA may both be conditions.
-        if twin != code and (
-            len(str(label)) > 1 if role == "subject" else 10 * counts[rare] <= counts[common]
-        ):
-            raise ValueError(
-                f"{place(table, codes == rare, column)}: {labels[rare]!r} may be another spelling of "
-                f"{labels[common]!r}; correct it or, if they are two {role}s, rename one"
-            )
+        doubtful = len(str(label)) > 1 if role == "subject" else 10 * counts[rare] <= counts[common]
+        if twin != code and doubtful:
+            doubt = f"{labels[rare]!r} may be another spelling of {labels[common]!r}; correct it"
+            refuse(table, codes == rare, column, f"{doubt} or, if they are two {role}s, rename one")
 
 
-def check_rewards(table: "pd.DataFrame", column: Any, rewards: np.ndarray, missing: set) -> None:
+def check_rewards(table: Table, column: Hashable, rewards: np.ndarray, missing: set) -> None:
     """Name a reward that may be a missing code: a rare one that is such a code elsewhere, or -999."""
     values, counts = np.unique(rewards[~np.isnan(rewards)], return_counts=True)
     rare = counts < _RARE_SHARE * counts.sum()
@@ -80,16 +69,15 @@ def check_rewards(table: "pd.DataFrame", column: Any, rewards: np.ndarray, missi
         doubtful[far] = True
     if doubtful.any():
         value = values[np.argmax(doubtful)]
-        raise ValueError(
-            f"{place(table, rewards == value, column)}: {value:g} may be a reward or a missing code. Give "
-            f"missing by column: {{{column!r}: {value:g}}} drops such trials; {{{column!r}: []}} keeps them"
-        )
+        doubt = f"{value:g} may be a reward or a missing code. Give missing by column"
+        advice = f"{{{column!r}: {value:g}}} drops such trials; {{{column!r}: []}} keeps them"
+        refuse(table, rewards == value, column, f"{doubt}: {advice}")
 
 
 def _suspect(labels: Sequence[Label], counts: Int[np.ndarray, " labels"]) -> tuple[int, str] | None:
     """The first label that may be a missing code or a slip of the pen, and why it seems so."""
-    numeric = np.array([as_number(str(label)) is not None for label in labels])
     values = np.array([as_number(str(label)) for label in labels], float)
+    numeric = ~np.isnan(values)
     spellings: dict[str, int] = {}
     for i, label in enumerate(labels):
         if _NO_ANSWER.fullmatch(str(label)):

@@ -1,9 +1,12 @@
 """Lists of episodes of unequal length as padded arrays."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+Lists = Sequence[ArrayLike | Sequence[float | None]]
+"""One sequence for each episode."""
 
 MAX_STEPS = 100_000_000
 """The most that episodes times the longest episode's steps may be."""
@@ -17,11 +20,8 @@ def require_size(episodes: int, steps: int) -> None:
         )
 
 
-def pad_lists(
-    states: Sequence[Any] | None, actions: Sequence[Any] | None, rewards: Sequence[Any] | None
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The arrays given, by name, and each episode's missed trials; see `Episodes.from_lists`."""
-    given = {"states": states, "actions": actions, "rewards": rewards}
+def pad_lists(**given: Lists | None) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The states, actions and rewards given, and each episode's missed trials; see `from_lists`."""
     rows = {name: _sequences(name, value) for name, value in given.items() if value is not None}
     if "states" not in rows and "actions" not in rows:
         raise ValueError("give states, actions or both")
@@ -62,7 +62,7 @@ def split_rows(codes: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndar
     return *np.divmod(distinct, codes.max() + 1), (rows[order], steps[order]), slots
 
 
-def _sequences(name: str, episodes: Sequence[Any]) -> list[np.ndarray]:
+def _sequences(name: str, episodes: Lists) -> list[np.ndarray]:
     try:
         rows = [np.asarray(row, float) for row in episodes]
     except (TypeError, ValueError):

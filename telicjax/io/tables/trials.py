@@ -2,21 +2,20 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from telicjax.io.tables.cells import SPACE_BAR, numbers, place
+from telicjax.io.tables.cells import SPACE_BAR, Table, as_number, numbers, refuse
 from telicjax.io.tables.delimited import find_columns, read_cells
-from telicjax.io.tables.labels import Label, as_labels, encode, is_among, show
+from telicjax.io.tables.labels import Given, Label, as_labels, encode, is_among, show
 from telicjax.io.tables.missing import Missing, check_groups, check_labels, check_rewards, missing_codes
 from telicjax.io.tables.ragged import require_size
 from telicjax.io.text import naming
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 Where = Mapping[str, Label | Sequence[Label]] | None
+Columns = Mapping[str, str]
+"""The name of each role's column."""
 
 _GROUPS = ("subject", "condition", "block", "episode")
 _STEPS = ("state", "action", "reward")
@@ -31,11 +30,10 @@ class Trials(NamedTuple):
 
 
 def read_trials(
-    source: "str | Path | pd.DataFrame",
-    columns: Mapping[str, Any],
-    *,
+    source: str | Path | Table,
+    columns: Columns,
     missing: Missing,
-    labels: Mapping[str, Sequence[Any] | None],
+    labels: Mapping[str, Given],
     where: Where = None,
 ) -> Trials:
     """Read the columns, given by role; `Episodes.from_table` describes the roles and the options."""
@@ -44,18 +42,19 @@ def read_trials(
     for role, name in columns.items():
         if not isinstance(name, Hashable):
             raise ValueError(f"{role} must name one column, not {name!r}; join them into one first")
-    table = read_rows(source, columns.values(), where)
+    table, kept = read_rows(source, columns.values(), where)
     with naming(source):
-        return _arrange(_without_breaks(table, columns), columns, missing, labels)
+        skipped, used = _skipped_numbers(table, columns, where, kept), kept & ~_is_break(table, columns)
+        return _arrange(table.loc[used], columns, missing, labels, skipped[used])
 
 
-def read_rows(source: "str | Path | pd.DataFrame", columns: Iterable[Any], where: Where) -> "pd.DataFrame":
-    """The named columns of a file or DataFrame, in the rows that hold one of the values in `where`."""
+def read_rows(source: str | Path | Table, columns: Iterable[str], where: Where) -> tuple[Table, np.ndarray]:
+    """The named columns of a file or DataFrame, and which rows hold one of the values in `where`."""
     import pandas as pd
 
     if not isinstance(where, Mapping | None):
         raise ValueError(f'where must map columns to values, as in {{"task": "choice"}}, not {where!r}')
-    names: list[Any] = list(dict.fromkeys([*columns, *(where or {})]))
+    names: list[str] = list(dict.fromkeys([*columns, *(where or ())]))
     if isinstance(source, pd.DataFrame):
         table = source.iloc[:, find_columns(list(source.columns), names)].set_axis(names, axis=1)
     elif isinstance(source, str | Path):
@@ -72,21 +71,40 @@ def read_rows(source: "str | Path | pd.DataFrame", columns: Iterable[Any], where
             if absent := sorted(wanted - {None, *found}, key=str):
                 raise ValueError(f"where asks for {absent[0]!r}, but column {column!r} holds {show(found)}")
             kept &= is_among(table, column, wanted)
-    return table.loc[kept]
+    return table, kept
 
 
-def _without_breaks(table: "pd.DataFrame", columns: Mapping[str, Any]) -> "pd.DataFrame":
-    """Leave out rows such as instructions and pauses, which have neither a step nor a place in an episode."""
-    blank = {
-        role: (table[name].isna() | table[name].isin([SPACE_BAR])).to_numpy()
-        for role, name in columns.items()
-    }
-    no_step = np.all([blank.pop(role) for role in _STEPS if role in columns], axis=0)
-    return table.loc[~(no_step & np.any(list(blank.values()), axis=0))]
+def _is_break(table: Table, columns: Columns) -> np.ndarray:
+    """Rows such as instructions and pauses, which have neither a step nor a place in an episode."""
+    blank = table.isna() | table.isin([SPACE_BAR])
+    no_step = np.all([blank[name] for role, name in columns.items() if role in _STEPS], axis=0)
+    return no_step & np.any([blank[name] for role, name in columns.items() if role not in _STEPS], axis=0)
+
+
+def _skipped_numbers(table: Table, columns: Columns, where: Where, kept: np.ndarray) -> np.ndarray:
+    """For each row, a running count of the trial numbers that went to rows which `where` leaves out.
+
+    Rows of one kind that share any number with the kept ones are counted apart, as another session is, and
+    so explain no gap.
+    """
+    rows = np.arange(len(table))
+    if "trial" not in columns or kept.all():
+        return 0 * rows
+    # A screen between trials often lacks their block, and then belongs with the row before it.
+    named = [columns[role] for role in ("subject", "block", "episode") if role in columns]
+    groups = (encode(table, name, missing=[SPACE_BAR])[0] + 1 for name in named)
+    run = _combine((codes[np.maximum.accumulate(rows * (codes > 0))] for codes in groups), len(table))
+    kind = _combine([run, *(encode(table, name)[0] + 1 for name in where or ())], len(table))
+    codes, labels = encode(table, columns["trial"])
+    trial = np.array([as_number(str(label)) for label in (*labels, None)], float)[codes]
+    slot = _combine([run, np.unique(trial, return_inverse=True)[1]], len(table))
+    whole = trial % 1 == 0
+    between = whole & ~np.isin(kind, kind[whole & np.isin(slot, slot[kept])])
+    return np.searchsorted(np.unique(slot[between]), slot)
 
 
 def _steps(
-    table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing, given: Mapping
+    table: Table, columns: Columns, missing: Missing, given: Mapping
 ) -> tuple[dict[str, np.ndarray], dict[str, tuple], np.ndarray]:
     """Each row's state, action and reward, the labels of the first two, and whether the row has them all."""
     codes, steps, labels = missing_codes(missing, columns), {}, {}
@@ -95,7 +113,7 @@ def _steps(
         steps[role], labels[role] = encode(table, columns[role], missing=blanks, labels=given.get(role))
         if given.get(role) is None:
             check_labels(table, columns[role], role, steps[role], labels[role])
-    answered = np.all([values >= 0 for values in steps.values()], axis=0)
+    answered = np.logical_and.reduce([values >= 0 for values in steps.values()])
     if (column := columns.get("reward")) is not None:
         known = answered & ~is_among(table, column, codes["reward"])
         steps["reward"] = np.full(len(table), np.nan)
@@ -113,20 +131,27 @@ def _steps(
     return steps, labels, answered
 
 
-def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing, given: Mapping) -> Trials:
+def _arrange(table: Table, columns: Columns, missing: Missing, given: Mapping, skipped: np.ndarray) -> Trials:
     if table.empty:
         raise ValueError("the table has no rows that are trials")
     groups, labels = {}, {}
+    blank = "the cell is blank, but every trial needs a value; if this row is no trial"
     for role in (role for role in _GROUPS if role in columns):
-        groups[role], labels[role] = _groups(table, columns[role], role, given.get(role))
+        groups[role], labels[role] = encode(table, columns[role], missing=[SPACE_BAR], labels=given.get(role))
+        refuse(table, groups[role] < 0, columns[role], f"{blank}, pick those that are with where")
+        if given.get(role) is None:
+            check_groups(table, columns[role], role, groups[role], labels[role])
     steps, step_labels, answered = _steps(table, columns, missing, given)
-    trial = _trial_numbers(table, columns.get("trial"))
+    column = columns.get("trial")
+    trial = np.arange(len(table)) if column is None else numbers(table, column)
+    whole = (trial % 1 == 0) & (np.abs(trial) < 2**53)
+    refuse(table, ~whole, column, "a trial number must be a whole number")
     cuts = dict(groups)
     if "condition" in groups:
         cuts["condition"] = np.where(_interleaved(table, columns, groups, trial), 0, groups["condition"])
     episode = _combine(cuts.values(), len(table))
     first = np.unique(episode, return_index=True)[1]
-    position = _positions(table, columns.get("trial"), trial, episode)
+    position = _positions(table, column, trial, skipped, episode)
     lengths = np.zeros(len(first), np.int64)
     np.maximum.at(lengths, episode, position + 1)
     require_size(len(first), int(lengths.max()))
@@ -137,26 +162,11 @@ def _arrange(table: "pd.DataFrame", columns: Mapping[str, Any], missing: Missing
         arrays["condition"] = np.repeat(least[:, None], lengths.max(), axis=1)
         arrays["condition"][episode, position] = groups["condition"]
     for role, values in steps.items():
-        blank = 0 if role == "reward" else -1
-        arrays[role] = np.full((len(first), lengths.max()), blank, values.dtype)
-        arrays[role][episode, position] = values if role == "state" else np.where(answered, values, blank)
-    return Trials(
-        arrays, labels | step_labels, lengths - np.bincount(episode[answered], minlength=len(first))
-    )
-
-
-def _groups(
-    table: "pd.DataFrame", column: Any, role: str, given: Sequence | None
-) -> tuple[np.ndarray, tuple]:
-    codes, labels = encode(table, column, missing=[SPACE_BAR], labels=given)
-    if np.any(codes < 0):
-        raise ValueError(
-            f"{place(table, codes < 0, column)}: the cell is blank, but every trial needs a value; "
-            "if this row is no trial, pick those that are with where"
-        )
-    if given is None:
-        check_groups(table, column, role, codes, labels)
-    return codes, labels
+        none = 0 if role == "reward" else -1
+        arrays[role] = np.full((len(first), lengths.max()), none, values.dtype)
+        arrays[role][episode, position] = values if role == "state" else np.where(answered, values, none)
+    dropped = lengths - np.bincount(episode[answered], minlength=len(first))
+    return Trials(arrays, labels | step_labels, dropped)
 
 
 def _combine(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
@@ -167,15 +177,8 @@ def _combine(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
     return combined
 
 
-def _trial_numbers(table: "pd.DataFrame", column: Any) -> np.ndarray:
-    trial = np.arange(len(table)) if column is None else numbers(table, column)
-    if np.any(bad := ~(trial % 1 == 0) | (np.abs(trial) >= 2**53)):
-        raise ValueError(f"{place(table, bad, column)}: a trial number must be a whole number")
-    return trial
-
-
 def _interleaved(
-    table: "pd.DataFrame", columns: Mapping[str, Any], groups: Mapping[str, np.ndarray], trial: np.ndarray
+    table: Table, columns: Columns, groups: Mapping[str, np.ndarray], trial: np.ndarray
 ) -> np.ndarray:
     """The rows of the subjects for whom a condition comes back after another, within one run of trials."""
     rows, subject = np.arange(len(table)), groups.get("subject", np.zeros(len(table), int))
@@ -197,33 +200,31 @@ def _interleaved(
     # Numbers that start again in each condition make it a run of its own, unless the rows say otherwise.
     order = np.argsort(part, stable=True)
     shuffled = of_subjects(order[1:][(np.diff(part[order]) == 0) & (np.diff(trial[order]) <= 0)])
-    if np.any(doubtful := repeated & returns(rows) & ~shuffled):
-        raise ValueError(
-            f"{place(table, doubtful, columns['trial'])}: trial {trial[np.argmax(doubtful)]:g} comes in "
-            "several conditions, whose rows alternate. If they are one history in the table's order, leave "
-            f"out trial; if they are separate, name {columns['condition']!r} as the block or episode too"
-        )
+    doubtful = repeated & returns(rows) & ~shuffled
+    reason = (
+        f"trial {trial[np.argmax(doubtful)]:g} comes in several conditions, whose rows alternate. If they "
+        "are one history in the table's order, leave out trial; if they are separate, name "
+        f"{columns['condition']!r} as the block or episode too"
+    )
+    refuse(table, doubtful, columns["trial"], reason)
     return returns(trial) & ~of_subjects(repeated)
 
 
-def _positions(table: "pd.DataFrame", column: Any, trial: np.ndarray, episode: np.ndarray) -> np.ndarray:
+def _positions(
+    table: Table, column: Hashable, trial: np.ndarray, skipped: np.ndarray, episode: np.ndarray
+) -> np.ndarray:
     """Each row's step within its episode: by the trial numbers, gaps included, or else in file order."""
-    order = np.lexsort((trial, episode))
+    order, time = np.lexsort((trial, episode)), trial - skipped
     starts = np.searchsorted(episode[order], np.arange(episode.max() + 1))
     if column is None:
         return np.argsort(order) - starts[episode]
-    position = (trial - trial[order][starts][episode]).astype(np.int64)
+    position = (time - time[order][starts][episode]).astype(np.int64)
     same = np.diff(episode[order]) == 0
-    jumps = np.zeros(len(table), np.int64) + 1
+    jumps = np.ones(len(table), np.int64)
     jumps[order[1:][same]] = np.diff(position[order])[same]
-    if np.any(jumps == 0):
-        raise ValueError(
-            f"{place(table, jumps == 0, column)}: trial {trial[np.argmin(jumps)]:g} comes twice in one "
-            "episode; name the subject, block or episode column that tells them apart"
-        )
+    advice = "name the subject, block or episode column that tells them apart"
+    refuse(table, jumps == 0, column, f"trial {trial[jumps.argmin()]:g} comes twice in one episode; {advice}")
     if jumps.sum(dtype=float) > 10 * len(table) + 100:
-        raise ValueError(
-            f"{place(table, jumps == jumps.max(), column)}: {jumps.max() - 1:,} trial numbers are skipped; "
-            "the column must count trials in steps of 1"
-        )
+        reason = f"{jumps.max() - 1:,} trial numbers are skipped; the column must count trials in steps of 1"
+        refuse(table, jumps == jumps.max(), column, reason)
     return position

@@ -13,6 +13,4 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 @functools.cache
 def builtin_studies() -> dict[str, dict[str, Any]]:
     """Each built-in config, by name."""
-    return {
-        path.stem: tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(CONFIGS.glob("*.toml"))
-    }
+    return {path.stem: tomllib.loads(path.read_text("utf-8")) for path in sorted(CONFIGS.glob("*.toml"))}

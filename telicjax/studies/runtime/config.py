@@ -1,5 +1,6 @@
 """Study configs: the built-in TOML defaults, overlaid by a user's file and then by single settings."""
 
+import contextlib
 import difflib
 import importlib
 import math
@@ -29,13 +30,11 @@ class Setup(NamedTuple):
     @property
     def files(self) -> dict[str, Path]:
         """The input files, by setting."""
-        named = {
-            key: getattr(self.config, key) for key, kind in _kinds(type(self.config)).items() if kind == File
-        }
-        return {key: Path(value) for key, value in named.items() if value}
+        named = [key for key, kind in _kinds(type(self.config)).items() if kind == File]
+        return {key: Path(value) for key in named if (value := getattr(self.config, key))}
 
 
-def study_module(name: Any) -> Study:
+def study_module(name: object) -> Study:
     """The code of a built-in study."""
     if not isinstance(name, str) or name not in builtin_studies():
         raise ValueError(f"there is no study named {name!r}{_nearest(str(name), builtin_studies())}")
@@ -43,7 +42,7 @@ def study_module(name: Any) -> Study:
     return cast(Study, importlib.import_module(f"telicjax.studies.{path.parent.name}.{path.stem}"))
 
 
-def load_config(study: str | Path, settings: Mapping[str, Any] | Iterable[str] = ()) -> Setup:
+def load_config(study: str | Path, settings: Mapping[str, object] | Iterable[str] = ()) -> Setup:
     """`study` is a built-in name or a TOML file; `settings` is a mapping or `KEY=VALUE` strings."""
     path = Path(study)
     from_file = str(study) not in builtin_studies() and (path.suffix.lower() == ".toml" or path.is_file())
@@ -92,17 +91,15 @@ def _read(path: Path) -> dict[str, Any]:
     return values
 
 
-def _parse(text: str, kinds: dict[str, Any]) -> tuple[str, Any]:
+def _parse(text: str, kinds: dict[str, Any]) -> tuple[str, object]:
     """The first reading that suits the setting: as TOML, as a list without its brackets, or as plain text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise ValueError(f"a setting must be KEY=VALUE, not {text!r}")
     readings = []
     for spelling in (value, f"[{value}]"):
-        try:
+        with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):
             readings.append(tomllib.loads(f"value = {spelling}")["value"])
-        except (tomllib.TOMLDecodeError, RecursionError):
-            continue
     readings += [value, [part.strip() for part in value.split(",")]]
     kind = kinds.get(key, Any)
     if isinstance(type_info(kind), ListType | TupleType):
@@ -111,7 +108,7 @@ def _parse(text: str, kinds: dict[str, Any]) -> tuple[str, Any]:
     return key, next((reading for reading in readings if not _fault(reading, kind)), readings[0])
 
 
-def _checked(key: str, value: Any, kind: Any) -> Any:
+def _checked(key: str, value: object, kind: object) -> object:
     if kind == File and isinstance(value, Path):
         return str(value)
     # TOML reads 1e6 as a float.
@@ -122,7 +119,7 @@ def _checked(key: str, value: Any, kind: Any) -> Any:
     return value
 
 
-def _fault(value: Any, kind: Any) -> str | None:
+def _fault(value: object, kind: Any) -> str | None:
     """Why the value does not suit the setting, if it does not."""
     if any(isinstance(item, float) and math.isnan(item) for item in _items(value)):
         return "NaN is not allowed"
@@ -131,14 +128,12 @@ def _fault(value: Any, kind: Any) -> str | None:
     except msgspec.ValidationError as error:
         info = type_info(kind)
         item = info.item_type if isinstance(info, ListType) else info
-        choices = (
-            f"; the choices are {', '.join(map(str, item.values))}" if isinstance(item, LiteralType) else ""
-        )
-        return f"{error}{choices}"
+        choices = ", ".join(map(str, item.values)) if isinstance(item, LiteralType) else ""
+        return f"{error}; the choices are {choices}" if choices else str(error)
     return None
 
 
-def _items(value: Any) -> Iterator[Any]:
+def _items(value: object) -> Iterator[object]:
     pending = [value]
     while pending:
         if isinstance(item := pending.pop(), list | tuple | dict):

@@ -53,9 +53,8 @@ def _reported_files(folder: Path) -> dict[str, str | None]:
     report = folder / "report.html"
     page = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
     if f"<h1>telicjax: {attributes['study']}</h1>" in page:
-        files |= dict.fromkeys(
-            ["report.html", *map(html.unescape, re.findall("<h2>(tables/.*?)</h2>", page))]
-        )
+        tables = map(html.unescape, re.findall("<h2>(tables/.*?)</h2>", page))
+        files |= dict.fromkeys(["report.html", *tables])
         for title, image in re.findall('<img alt="(.*?)" src="data:image/png;base64,(.*?)">', page):
             files[f"figures/{html.unescape(title)}.png"] = hashlib.sha256(base64.b64decode(image)).hexdigest()
     return files
@@ -82,11 +81,8 @@ def publish(
     """Exchange the files `written`, but not those `kept`, for `files`, at once and with their record."""
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     # A file that already has the right content is in nobody's way, and stays whoever's it is.
-    present = {
-        name
-        for name in files.keys() - written.keys()
-        if (folder / name).is_file() and digest_of(folder / name) == digests[name]
-    }
+    others = [name for name in files if name not in written and (folder / name).is_file()]
+    present = {name for name in others if digest_of(folder / name) == digests[name]}
     new = {name: content for name, content in files.items() if name not in present}
     require_free(folder, new, written)
     record = {name: written[name] for name in kept} | {name: digests[name] for name in new}
@@ -107,13 +103,10 @@ def unfinished_files(folder: Path) -> dict[Path, str]:
 def clear_unfinished(folder: Path) -> None:
     """Remove those files, and the folders that this leaves empty."""
     # Manifests go last, so that a kill here leaves sweeps that can still be resumed.
-    files = sorted(
-        unfinished_files(folder), key=lambda path: (path.name == "manifest.json", path.suffix != ".nc")
-    )
-    for path in files:
+    files = unfinished_files(folder)
+    for path in sorted(files, key=lambda path: (path.name == "manifest.json", path.suffix != ".nc")):
         path.unlink()
-    for parent in sorted({parent for path in files for parent in path.relative_to(folder).parents[:-1]})[
-        ::-1
-    ]:
+    parents = {parent for path in files for parent in path.relative_to(folder).parents[:-1]}
+    for parent in sorted(parents, reverse=True):
         with contextlib.suppress(OSError):
             (folder / parent).rmdir()

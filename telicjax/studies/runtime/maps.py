@@ -7,12 +7,11 @@ import jax
 import msgspec
 import numpy as np
 import xarray as xr
-from scipy.sparse import csr_array
+from scipy.sparse import csgraph
 
 from telicjax.io.maps import Cell
 from telicjax.studies.runtime.study import Count, File, Probability, Run, StudyConfig
-from telicjax.worlds.environment import Environment
-from telicjax.worlds.grid import GridWorld
+from telicjax.worlds.grid import GridWorld, move_graph
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -28,11 +27,10 @@ class MapConfig(StudyConfig, frozen=True, kw_only=True):
 
 def load_world(config: MapConfig) -> GridWorld:
     """The config's world."""
+    moves = config.pick("slip", "neighbours")
     if config.map:
-        return GridWorld.from_file(
-            config.map, slip=config.slip, neighbours=config.neighbours, legend=config.legend
-        )
-    return GridWorld.rooms(*config.rooms, slip=config.slip, neighbours=config.neighbours)
+        return GridWorld.from_file(config.map, legend=config.legend, **moves)
+    return GridWorld.rooms(*config.rooms, **moves)
 
 
 def navigation_tasks(world: GridWorld, max_goals: int, run: Run) -> TaskFamily:
@@ -57,10 +55,8 @@ def world_dataset(config: MapConfig, world: GridWorld, tasks: TaskFamily | None 
         results = results.assign_coords(goal=np.asarray(tasks.goals))
         sampled = tasks.n_goals < len(open_states(world))
         sentence += f"; {tasks.n_goals:,} goals{', sampled at random' if sampled else ''}"
-        if tasks.unreachable:
-            sentence += (
-                f"; {int(tasks.unreachable):,} pairs of a start and a goal out of its reach are left out"
-            )
+        if pairs := int(tasks.unreachable):
+            sentence += f"; {pairs:,} pairs of a start and a goal out of its reach are left out"
     return results.assign(world=f"{sentence}.")
 
 
@@ -69,8 +65,6 @@ def open_states(world: GridWorld) -> np.ndarray:
     return np.flatnonzero(world.kinds != Cell.HOLE)
 
 
-def move_graph(environment: Environment) -> csr_array:
-    """Which states lead to which in one move, for SciPy's graph searches."""
-    targets = np.asarray(environment.successors).reshape(environment.n_states, -1)
-    edges = (np.repeat(np.arange(len(targets)), targets.shape[1]), targets.ravel())
-    return csr_array((np.ones(targets.size), edges), (len(targets),) * 2)
+def steps_from(world: GridWorld, state: int) -> np.ndarray:
+    """The fewest moves from one state to each, or infinity."""
+    return csgraph.dijkstra(move_graph(world.environment), indices=state, unweighted=True)

@@ -6,7 +6,6 @@ import io
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import matplotlib as mpl
 import pandas as pd
@@ -60,35 +59,24 @@ def draw_report(results: xr.Dataset) -> dict[str, bytes]:
             figure.savefig(image, format="png", dpi=130)
             files[f"figures/{title}.png"] = image.getvalue()
             encoded = base64.b64encode(image.getbuffer()).decode()
-            parts += [
-                _heading(title),
-                f'<img alt="{html.escape(title)}" src="data:image/png;base64,{encoded}">',
-            ]
+            parts.append(_tag("h2", re.sub("[-_]", " ", title).capitalize()))
+            parts.append(f'<img alt="{html.escape(title)}" src="data:image/png;base64,{encoded}">')
     for title, table in study.tables(results).items():
         table = table.reset_index() if any(table.index.names) else table
         inert = table.rename(columns=_as_text).apply(_column_as_text)
         files[f"tables/{title}.csv"] = inert.to_csv(index=False).encode("utf-8")
         parts += [_tag("h2", f"tables/{title}.csv"), _table(table)]
-    settings = json.loads(results.attrs["config"]) | {
-        key: results.attrs[key] for key in ("versions", "device")
-    }
-    parts += [
-        _tag("h2", "Settings"),
-        _table(pd.DataFrame({"setting": list(settings), "value": list(map(str, settings.values()))})),
-    ]
+    settings = json.loads(results.attrs["config"])
+    settings |= {key: results.attrs[key] for key in ("versions", "device")}
+    shown = pd.DataFrame({"setting": list(settings), "value": list(map(str, settings.values()))})
+    parts += [_tag("h2", "Settings"), _table(shown), "</html>"]
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width">{_tag("title", name)}'
-    page = "\n".join(
-        ['<!doctype html><html lang="en">', head, f"<style>{_PAGE_STYLE}</style>", *parts, "</html>"]
-    )
+    page = "\n".join(['<!doctype html><html lang="en">', head, f"<style>{_PAGE_STYLE}</style>", *parts])
     return files | {"report.html": page.encode("utf-8")}
 
 
 def _tag(name: str, text: str) -> str:
     return f"<{name}>{html.escape(text)}</{name}>"
-
-
-def _heading(title: str) -> str:
-    return _tag("h2", re.sub("[-_]", " ", title).capitalize())
 
 
 def _table(table: pd.DataFrame) -> str:
@@ -101,7 +89,7 @@ def _column_as_text(column: pd.Series) -> pd.Series:
     return column if pd.api.types.is_numeric_dtype(column) else column.map(_as_text)
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
     formula = isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(r"[-+][\d.]+", cell)
     return f"'{cell}" if formula else cell

@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import msgspec
@@ -14,26 +13,17 @@ import xarray as xr
 from telicjax.io.results import load_results, save_results
 from telicjax.io.swap import is_settled, locked
 from telicjax.policies.storage import save_policy
+from telicjax.studies.runtime import folder as files
 from telicjax.studies.runtime.config import Setup, load_config, study_module
-from telicjax.studies.runtime.folder import (
-    clear_unfinished,
-    digest_of,
-    publish,
-    require_free,
-    unfinished_files,
-    written_files,
-)
 from telicjax.studies.runtime.report import draw_report, write_report
 from telicjax.studies.runtime.study import Run
 from telicjax.sweeps import hosts
 from telicjax.sweeps.identity import library_hash
 
-_ADVICE = "choose another with --out, or pass --overwrite"
-
 
 def run_study(
     study: str | Path,
-    settings: Mapping[str, Any] | Iterable[str] = (),
+    settings: Mapping[str, object] | Iterable[str] = (),
     *,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -51,7 +41,7 @@ def run_study(
     hosts.require_same_everywhere("the study's settings or input files", identity)
     unfinished = folder / "unfinished" / identity[:16]
     run = Run(setup.config.seed, unfinished, quiet=quiet)
-    if not overwrite and hosts.share_json(hosts.on_leader(lambda: _holds(folder, identity))):
+    if not overwrite and hosts.ask_leader(lambda: _holds(folder, identity)):
         return hosts.on_leader(lambda: _reuse(folder, run))
 
     # Results wait here until they are published, so that a failure to draw or store them loses no work.
@@ -59,15 +49,10 @@ def run_study(
     with contextlib.ExitStack() as stack:
         hosts.on_leader(lambda: stack.enter_context(locked(folder)))
         hosts.on_leader(lambda: _require_room(folder, setup, identity, overwrite))
-        if not hosts.share_json(hosts.on_leader((computed / "results.nc").exists)):
+        if not hosts.ask_leader((computed / "results.nc").exists):
             results = study_module(setup.name).compute(setup.config, run)
             config = json.dumps(msgspec.to_builtins(setup.config))
-            results.attrs |= {
-                "study": setup.name,
-                "config": config,
-                "seed": setup.config.seed,
-                "run_hash": identity,
-            }
+            results.attrs.update(study=setup.name, config=config, seed=setup.config.seed, run_hash=identity)
             hosts.on_leader(lambda: _keep(results, run, computed))
         run.say("drawing the report")
         return hosts.on_leader(lambda: _publish(computed, folder, setup))
@@ -80,7 +65,7 @@ def default_folder(study: str | Path) -> Path:
 
 def _identity(setup: Setup) -> str:
     settings = msgspec.to_builtins(setup.config)
-    settings |= {key: digest_of(path) for key, path in setup.files.items()}
+    settings |= {key: files.digest_of(path) for key, path in setup.files.items()}
     described = [setup.name, settings, bool(jax.config.read("jax_enable_x64"))]
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
@@ -91,32 +76,27 @@ def _holds(folder: Path, identity: str) -> bool:
 
 
 def _require_room(folder: Path, setup: Setup, identity: str, overwrite: bool) -> None:
-    written = written_files(folder, setup.files.values())
-    require_free(folder, ["results.nc", "report.html"], written)
+    written = files.written_files(folder, setup.files.values())
+    files.require_free(folder, ["results.nc", "report.html"], written)
     if overwrite:
         return
+    runs = set(files.unfinished_files(folder).values())
     if "results.nc" in written:
-        raise FileExistsError(
-            f"the folder {folder} already holds results for other settings or inputs; {_ADVICE}"
-        )
-    if written:
-        raise FileExistsError(
-            f"the folder {folder} already holds {min(written)} of an earlier run; {_ADVICE}"
-        )
-    runs = set(unfinished_files(folder).values())
-    if runs and identity[:16] not in runs:
-        raise FileExistsError(
-            f"the folder {folder} holds an unfinished run with other settings or inputs; {_ADVICE}"
-        )
+        found = "already holds results for other settings or inputs"
+    elif written:
+        found = f"already holds {min(written)} of an earlier run"
+    elif runs and identity[:16] not in runs:
+        found = "holds an unfinished run with other settings or inputs"
+    else:
+        return
+    raise FileExistsError(f"the folder {folder} {found}; choose another with --out, or pass --overwrite")
 
 
 def _reuse(folder: Path, run: Run) -> xr.Dataset:
     whole = is_settled(folder) and (folder / "report.html").exists()
     results = load_results(folder) if whole else write_report(folder)
-    run.say(
-        f"{folder} already holds this run ({results.attrs['versions']}), so nothing is recomputed; "
-        "--overwrite would"
-    )
+    versions = results.attrs["versions"]
+    run.say(f"{folder} already holds this run ({versions}), so nothing is recomputed; --overwrite would")
     return results
 
 
@@ -130,10 +110,10 @@ def _publish(computed: Path, folder: Path, setup: Setup) -> xr.Dataset:
     results = load_results(computed)
     stored = [computed / "results.nc", *computed.glob("policies/*.npz")]
     try:
-        files = {path.relative_to(computed).as_posix(): path.read_bytes() for path in stored}
-        publish(folder, files | draw_report(results), written_files(folder, setup.files.values()))
+        kept = {path.relative_to(computed).as_posix(): path.read_bytes() for path in stored}
+        files.publish(folder, kept | draw_report(results), files.written_files(folder, setup.files.values()))
     except Exception as error:
         error.add_note(f"(the new results are kept in {computed}, and the same command goes on from them)")
         raise
-    clear_unfinished(folder)
+    files.clear_unfinished(folder)
     return results

@@ -6,8 +6,8 @@ from scipy.sparse import csgraph
 from telicjax.io.maps import Cell
 from telicjax.numerics.linear.elimination_plan import elimination_plan
 from telicjax.numerics.linear.graph import Graph
-from telicjax.studies.runtime.maps import MapConfig, move_graph
-from telicjax.worlds.grid import GridWorld
+from telicjax.studies.runtime.maps import MapConfig, steps_from
+from telicjax.worlds.grid import GridWorld, move_graph
 
 # A low max_pairs asks for few goals, and is no reason to turn a small map away.
 _ALWAYS_AFFORDED = 50_000
@@ -39,11 +39,6 @@ def affordable_goals(world: GridWorld, max_pairs: int, least: int, *, finite_bet
             f"one, or --set max_pairs={least * cost} for a run that may take hours"
         )
     return max(least, max_pairs // cost)
-
-
-def steps_from(world: GridWorld, state: int) -> np.ndarray:
-    """The fewest moves from one state to each, or infinity."""
-    return csgraph.dijkstra(move_graph(world.environment), indices=state, unweighted=True)
 
 
 def central_states(world: GridWorld, count: int) -> np.ndarray:

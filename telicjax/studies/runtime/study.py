@@ -6,17 +6,17 @@ one of the folders of `telicjax.studies`, which follows `Study`.
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeVar
 
 import jax
 import msgspec
-import pandas as pd
 import xarray as xr
 from jaxtyping import PRNGKeyArray, PyTree
-from matplotlib.figure import Figure
 
+from telicjax.studies.runtime.display import Figures, Tables
+from telicjax.sweeps.grid import Axes
 from telicjax.sweeps.hosts import is_leader
 from telicjax.sweeps.run import sweep
 from telicjax.sweeps.store import OtherSweepError
@@ -24,6 +24,10 @@ from telicjax.sweeps.store import OtherSweepError
 File = Annotated[str, msgspec.Meta(extra={"file": True})]
 """A setting that names an input file, or none if empty. Its content is part of the run's identity."""
 Count = Annotated[int, msgspec.Meta(ge=1)]
+AtLeastTwo = Annotated[int, msgspec.Meta(ge=2)]
+Whole = Annotated[int, msgspec.Meta(ge=0)]
+Steps = Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+BudgetBits = Annotated[float, msgspec.Meta(gt=0, le=100)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0)]
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -37,6 +41,10 @@ class StudyConfig(msgspec.Struct, forbid_unknown_fields=True, frozen=True, kw_on
     """The settings that every study has. A subclass may check combinations in `__post_init__`."""
 
     seed: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        """Some settings, to pass on by keyword."""
+        return {name: getattr(self, name) for name in names}
 
 
 class Run:
@@ -57,9 +65,7 @@ class Run:
         if not self._quiet and is_leader():
             print(f"[{time.monotonic() - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)
 
-    def sweep(
-        self, name: str, function: Callable[..., Any], axes: Mapping[str, Any], **options: Any
-    ) -> xr.Dataset:
+    def sweep(self, name: str, function: Callable[..., PyTree], axes: Axes, **options: Any) -> xr.Dataset:
         """`sweep`, resumed if the run was interrupted. `name` is unique within the study."""
         folder, progress, attempt = name, not self._quiet and name, 1
         # Points from another version stay where they are, and this one's go beside them.
@@ -78,16 +84,16 @@ class Study(Protocol):
 
     Config: type[StudyConfig]
 
-    def compute(self, config: Any, run: Run) -> xr.Dataset:
+    def compute(self, config: StudyConfig, run: Run) -> xr.Dataset:
         """The results; bad input raises `ValueError`."""
         ...
 
-    def tables(self, results: xr.Dataset) -> dict[str, pd.DataFrame]:
+    def tables(self, results: xr.Dataset) -> Tables:
         """Tables by file name. A named index is written too."""
         ...
 
-    def figures(self, results: xr.Dataset) -> dict[str, Figure]:
-        """Figures by file name, made with `Figure(layout="constrained")` and not through pyplot."""
+    def figures(self, results: xr.Dataset) -> Figures:
+        """Figures by file name, made with `panels` and not through pyplot."""
         ...
 
     def summary(self, results: xr.Dataset) -> list[str]:

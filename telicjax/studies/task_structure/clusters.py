@@ -5,9 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.bottleneck.goals import efficiency_curve
 from telicjax.core.information import bits
@@ -15,7 +13,7 @@ from telicjax.plots.clusters import plot_efficiency
 from telicjax.plots.grids import plot_cell_labels, state_cells
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.solution import RelevantInformation
-from telicjax.studies.runtime.display import map_panels, status_names, tally
+from telicjax.studies.runtime.display import Figures, Tables, along, map_panels, panels, table_of, tally
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.runtime.sizing import affordable_goals
 from telicjax.studies.runtime.study import Count, Run, Several
@@ -47,10 +45,7 @@ def find_clusters(
 ) -> xr.Dataset:
     """The clusters of each size; options go to `efficiency_curve`. A policy that failed fails them all."""
     curve = efficiency_curve(solution.policy, tasks, sizes, key=run.key, **options)
-    scores = {
-        name: ("n_clusters", getattr(curve, name)) for name in ("relevance", "complexity", "efficiency")
-    }
-    variables = scores | {
+    variables = along("n_clusters", curve, "relevance", "complexity", "efficiency") | {
         "labels": (("n_clusters", "goal"), curve.labels),
         "status": ("n_clusters", np.maximum(curve.status, solution.status)),
         "natural": int(curve.natural),
@@ -71,24 +66,19 @@ def goal_cells(results: xr.Dataset) -> np.ndarray:
     return state_cells(results.grid)[results.goal.values]
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """Each size's scores, and each goal's cluster."""
-    scores = {
-        "relevance_bits": bits(results.relevance),
-        "complexity_bits": bits(results.complexity),
-        "efficiency": results.efficiency,
-        "status": status_names(results.status),
-    }
+    scores = table_of(results, "relevance_bits", "complexity_bits", "efficiency", "status")
     labels = results.labels.to_pandas().T.add_prefix("cluster_of_")
     labels[["row", "column"]] = goal_cells(results)
-    return {"efficiency": pd.DataFrame(scores, results.n_clusters.to_index()), "labels": labels}
+    return {"efficiency": scores, "labels": labels}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """The efficiency curve, and the clusters on the map."""
     sizes, natural = results.n_clusters.values, int(results.natural)
-    curve = Figure(figsize=(6, 3.6), layout="constrained")
-    plot_efficiency(curve.subplots(), sizes, results.efficiency.values, natural=natural)
+    curve, ax = panels((6, 3.6))
+    plot_efficiency(ax, sizes, results.efficiency.values, natural=natural)
     maps, axes = map_panels(results, -(-len(sizes) // 3), min(3, len(sizes)))
     for ax, size, labels in zip(axes.flat, sizes, results.labels.values, strict=False):
         plot_cell_labels(ax, results.grid.values, labels, results.goal.values)

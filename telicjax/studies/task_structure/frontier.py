@@ -4,7 +4,6 @@ from typing import Literal
 
 import jax
 import numpy as np
-import pandas as pd
 import xarray as xr
 from jaxtyping import Array
 from matplotlib.figure import Figure
@@ -17,7 +16,7 @@ from telicjax.plots.grids import plot_cell_values
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.measures import policy_information
 from telicjax.relevance.solver.runs import MAX_STEPS
-from telicjax.studies.runtime.display import map_panels, status_names, tally
+from telicjax.studies.runtime.display import Figures, Tables, map_panels, panels, table_of, tally
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.runtime.sizing import affordable_goals
 from telicjax.studies.runtime.study import Count, NonNegative, Probability, Run, Several
@@ -60,22 +59,18 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     return world_dataset(config, world, tasks).merge(surfaces)
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """One row for each method, alpha and beta."""
-    table = results[[*_SCALARS, "synergy", "steps"]].to_dataframe(["solver", "alpha", "beta"])
-    for name in ("state_information", "goal_information", "information", "synergy"):
-        table[f"{name}_bits"] = bits(table.pop(name))
-    table = table.rename(columns={"lagrangian": "lagrangian_nats", "excess": "excess_nats"})
-    return {"frontier": table.assign(status=status_names(results.status))}
+    information = ["state_information_bits", "goal_information_bits", "information_bits", "synergy_bits"]
+    results = results.rename(lagrangian="lagrangian_nats", excess="excess_nats")
+    columns = ["utility", "lagrangian_nats", "excess_nats", "steps", *information, "status"]
+    return {"frontier": table_of(results, *columns, order=["solver", "alpha", "beta"])}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """The frontiers, the lines of equal utility, and maps of goal information."""
-    return {
-        "frontiers": _frontiers(results),
-        "equal-utility": _equal_utility(results),
-        "goal-information": _maps(results),
-    }
+    drawings = {"frontiers": _frontiers, "equal-utility": _equal_utility, "goal-information": _maps}
+    return {name: draw(results) for name, draw in drawings.items()}
 
 
 def summary(results: xr.Dataset) -> list[str]:
@@ -96,9 +91,8 @@ def summary(results: xr.Dataset) -> list[str]:
             f"The excess Lagrangian of the paper's iteration is {float(ratio.min()):.2f} to "
             f"{float(ratio.max()):.2f} times that of descent."
         )
-    return lines + [
-        tally(results.status.sel(solver=m), f"points of {_NAMES[m]}") for m in results.solver.values
-    ]
+    tallies = [tally(results.status.sel(solver=m), f"points of {_NAMES[m]}") for m in results.solver.values]
+    return lines + tallies
 
 
 def _spread(size: int) -> list[int]:
@@ -107,14 +101,11 @@ def _spread(size: int) -> list[int]:
 
 def _frontiers(results: xr.Dataset) -> Figure:
     shown = _spread(results.sizes["alpha"])
-    figure = Figure(figsize=(3.8 * len(shown), 3.6), layout="constrained")
-    for ax, index in zip(figure.subplots(1, len(shown), sharey=True, squeeze=False)[0], shown, strict=True):
+    figure, axes = panels((3.8 * len(shown), 3.6), 1, len(shown), sharey=True, squeeze=False)
+    for ax, index in zip(axes.flat, shown, strict=True):
         for method in results.solver.values:
             curve = results.isel(alpha=index).sel(solver=method)
-            converged = curve.status.values == Status.CONVERGED
-            plot_frontier(
-                ax, curve.information.values, -curve.utility.values, converged, label=_NAMES[method]
-            )
+            plot_frontier(ax, curve.information, -curve.utility, curve.status == 0, label=_NAMES[method])
         ax.set(title=f"alpha {results.alpha.values[index]:g}", ylabel="mean steps to the goal", yscale="log")
         ax.yaxis.set_major_formatter(ScalarFormatter())
         ax.label_outer()
@@ -123,14 +114,12 @@ def _frontiers(results: xr.Dataset) -> Figure:
 
 
 def _equal_utility(results: xr.Dataset) -> Figure:
-    figure = Figure(figsize=(6.4, 4.8), layout="constrained")
-    ax, levels = figure.subplots(), float(results.utility.max()) * np.array([1.02, 1.1, 1.3, 1.7, 2.5])
+    figure, ax = panels((6.4, 4.8))
+    levels = float(results.utility.max()) * np.array([1.02, 1.1, 1.3, 1.7, 2.5])
     for colour, method in enumerate(results.solver.values):
         surface = results.sel(solver=method)
         surface = surface.where(surface.status == Status.CONVERGED)
-        state, goal, utility = (
-            surface[name].values for name in ("state_information", "goal_information", "utility")
-        )
+        state, goal, utility = surface.state_information, surface.goal_information, surface.utility
         plot_equal_utility(ax, state, goal, utility, levels, color=f"C{colour}", label=_NAMES[method])
     ax.set_title("Lines of equal utility, through converged points")
     ax.legend()

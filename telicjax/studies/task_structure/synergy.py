@@ -3,12 +3,11 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.core.information import bits, mutual_information
 from telicjax.io.maps import Cell
 from telicjax.plots.grids import plot_cell_labels
-from telicjax.studies.runtime.display import map_panels, status_names, tally
+from telicjax.studies.runtime.display import Figures, Tables, map_panels, panels, table_of, tally
 from telicjax.studies.runtime.study import Run
 from telicjax.studies.task_structure import clusters
 
@@ -37,32 +36,22 @@ def _across_walls(results: xr.Dataset) -> xr.DataArray:
     walls = results.grid.values == Cell.WALL
     index = np.full(walls.shape, -1)
     index[tuple(clusters.goal_cells(results).T)] = np.arange(results.sizes["goal"])
-    pairs = np.concatenate(
-        [
-            np.stack([goals[:-2], goals[2:]], -1)[wall[1:-1]]
-            for goals, wall in ((index, walls), (index.T, walls.T))
-        ]
-    )
+    directions = (index, walls), (index.T, walls.T)
+    pairs = np.concatenate([np.stack([goals[:-2], goals[2:]], -1)[wall[1:-1]] for goals, wall in directions])
     pairs, labels = pairs[np.all(pairs >= 0, axis=1)], results.labels.values
     share = (labels[..., pairs[:, 0]] == labels[..., pairs[:, 1]]).sum(-1) / (len(pairs) or np.nan)
     return results.relevance.copy(data=share)
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """Each kind and size's scores, and each goal's synergy cluster."""
-    scores = {
-        "relevance_bits": bits(results.relevance),
-        "complexity_bits": bits(results.complexity),
-        "same_across_walls": _across_walls(results),
-    }
-    table = xr.Dataset(scores).to_dataframe(["kind", "n_clusters"])
-    return {
-        "synergy": table.assign(status=status_names(results.status)),
-        "labels": clusters.tables(results.sel(kind="synergy"))["labels"],
-    }
+    scores = results.assign(same_across_walls=_across_walls(results))
+    columns = ["relevance_bits", "complexity_bits", "same_across_walls", "status"]
+    table = table_of(scores, *columns, order=["kind", "n_clusters"])
+    return {"synergy": table, "labels": clusters.tables(results.sel(kind="synergy"))["labels"]}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """Both kinds of cluster on the map, and the state information that synergy clusters unlock."""
     sizes = results.n_clusters.values
     maps, axes = map_panels(results, 2, len(sizes))
@@ -70,13 +59,11 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
         for ax, size, labels in zip(row, sizes, labellings, strict=True):
             plot_cell_labels(ax, results.grid.values, labels, results.goal.values)
             ax.set_title(f"{size} {kind} clusters")
-    unlocked = Figure(figsize=(6, 3.6), layout="constrained")
-    ax = unlocked.subplots()
+    unlocked, ax = panels((6, 3.6))
     ax.axhline(bits(float(results.state_information)), color="grey", linestyle="--", label="I(S;A|G)")
     ax.plot(sizes, bits(results.relevance.sel(kind="synergy").values), "o-", label="I(S;A|C)")
-    ax.axhline(
-        bits(float(results.state_information_without_goal)), color="grey", linestyle=":", label="I(S;A)"
-    )
+    blind = bits(float(results.state_information_without_goal))
+    ax.axhline(blind, color="grey", linestyle=":", label="I(S;A)")
     ax.set(xlabel="synergy clusters |C|", ylabel="state information, bits", xticks=sizes)
     ax.legend()
     return {"clusters": maps, "unlocked": unlocked}

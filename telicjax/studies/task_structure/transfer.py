@@ -1,17 +1,14 @@
 """Learning unseen goals with options from subgoals and starting policies from clusters, against baselines."""
 
 import math
-from typing import Annotated, Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import msgspec
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Array, PRNGKeyArray
-from matplotlib.figure import Figure
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from telicjax.bottleneck.goals import cluster_goals
 from telicjax.core.status import worst
@@ -21,10 +18,10 @@ from telicjax.plots.grids import plot_cell_values, state_cells
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.goal_transitions import goal_transitions, subgoals
 from telicjax.relevance.relevant_information import relevant_information
-from telicjax.studies.runtime.display import map_panels, seed_margin, tally
+from telicjax.studies.runtime.display import Figures, Tables, map_panels, panels, seed_margin, tally
 from telicjax.studies.runtime.maps import MapConfig, load_world, open_states, world_dataset
 from telicjax.studies.runtime.sizing import affordable_goals
-from telicjax.studies.runtime.study import Count, Probability, Run
+from telicjax.studies.runtime.study import AtLeastTwo, Count, Probability, Run
 from telicjax.transfer.centrality import betweenness
 from telicjax.transfer.options import cluster_policies, subgoal_options
 from telicjax.transfer.practice import learn_to_arrive
@@ -32,19 +29,14 @@ from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.tasks import TaskFamily
 
 _RULES = ("random", "betweenness", "new information", "old information")
-_CONDITIONS = (
-    "none",
-    *(f"{rule} subgoals" for rule in _RULES),
-    "cluster policy",
-    "nearest goal's policy",
-)
+_CONDITIONS = ("none", *(f"{rule} subgoals" for rule in _RULES), "cluster policy", "nearest goal's policy")
 _BASELINES = _CONDITIONS[:3]
 
 
 class Config(MapConfig, frozen=True, kw_only=True):
     """See configs/transfer.toml."""
 
-    seeds: Annotated[int, msgspec.Meta(ge=2)]
+    seeds: AtLeastTwo
     unseen: Count
     max_pairs: Count
     subgoals: Count
@@ -82,7 +74,7 @@ def _structure(
     }
 
 
-def _stack(trees: list) -> Any:
+def _stack(trees: list) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
@@ -101,13 +93,9 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     run.say(f"finding subgoals and clusters from {n_seen} goals, for {config.seeds} seeds")
     keys = jax.random.split(run.key, (config.seeds, 3))
     orders = [np.asarray(jax.random.permutation(key, cells)) for key in keys[:, 0]]
-    found = _stack(
-        [
-            _structure(config, world, order[:n_seen], order[-config.unseen :], key)
-            for order, key in zip(orders, keys[:, 1], strict=True)
-        ]
-    )
-    names = ("checkpoints", "steps_between", "rate", "discount", "exploration")
+    splits = [(order[:n_seen], order[-config.unseen :]) for order in orders]
+    found = _stack([_structure(config, world, *goals, keys[seed, 1]) for seed, goals in enumerate(splits)])
+    schedule = config.pick("checkpoints", "steps_between", "rate", "discount", "exploration")
 
     def learn(condition: Array, seed: Array) -> dict[str, Array]:
         own = jax.tree.map(lambda leaf: leaf[seed], found)
@@ -118,19 +106,17 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             key=keys[seed, 2],
             options=eqx.tree_at(lambda options: options.initiation, options, offered),
             start=TabularPolicy(own["starts"][jnp.maximum(condition - len(_RULES), 0)]),
-            **{name: getattr(config, name) for name in names},
+            **schedule,
         )
         return {"arrivals": arrivals}
 
     axes = {"condition": np.arange(len(_CONDITIONS)), "seed": np.arange(config.seeds)}
     learned = run.sweep("learning", learn, axes, dims={"arrivals": ["unseen", "step"]})
     steps = config.steps_between * np.arange(1, config.checkpoints + 1)
-    return (
-        world_dataset(config, world)
-        .merge(learned.assign_coords(condition=list(_CONDITIONS), step=steps, rule=list(_RULES)))
-        .assign(subgoals=(("seed", "rule", "rank"), np.asarray(found["subgoals"])), seen=n_seen)
-        .assign(status=("seed", np.asarray(found["status"])))
-    )
+    learned = learned.assign_coords(condition=list(_CONDITIONS), step=steps, rule=list(_RULES))
+    picks, status = np.asarray(found["subgoals"]), np.asarray(found["status"])
+    results = world_dataset(config, world).merge(learned)
+    return results.assign(subgoals=(("seed", "rule", "rank"), picks), seen=n_seen, status=("seed", status))
 
 
 def _interval(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
@@ -139,7 +125,7 @@ def _interval(values: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     return per_seed.mean("seed"), seed_margin(per_seed)
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """Total arrivals, and their differences from each baseline, paired by seed."""
     total = results.arrivals.isel(step=-1, drop=True)
     compared = {"arrivals": total} | {
@@ -151,10 +137,10 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     return {"transfer": pd.DataFrame(columns, results.condition.to_index())}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """The learning curves, and how often each cell is picked as a subgoal."""
-    learning = Figure(figsize=(8.5, 4.2), layout="constrained")
-    ax, steps = learning.subplots(), results.step.values
+    learning, ax = panels((8.5, 4.2))
+    steps = results.step.values
     pace = results.arrivals.copy(data=1000 * np.diff(results.arrivals.values, prepend=0) / steps[0])
     for condition in results.condition.values:
         mean, margin = _interval(pace.sel(condition=condition))
@@ -182,12 +168,10 @@ def summary(results: xr.Dataset) -> list[str]:
         verdicts = ""
         for name in ("none", "random", "betweenness") if condition not in _BASELINES else ():
             gain, margin = map(float, row[[f"minus_{name}", f"minus_{name}_margin"]])
-            verdicts += (
-                f"; {'above' if gain > margin else 'below' if gain < -margin else 'level with'} {name}"
-            )
-        lines.append(
-            f"{str(condition).capitalize()}: {row.arrivals:.0f} ± {row.arrivals_margin:.0f}{verdicts}."
-        )
+            verdict = "above" if gain > margin else "below" if gain < -margin else "level with"
+            verdicts += f"; {verdict} {name}"
+        arrivals = f"{row.arrivals:.0f} ± {row.arrivals_margin:.0f}"
+        lines.append(f"{str(condition).capitalize()}: {arrivals}{verdicts}.")
     return [
         *lines,
         "The two starting policies are told which seen goal is nearest the new one; the others are not.",

@@ -7,16 +7,14 @@ import msgspec
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
-from telicjax.core.information import bits
 from telicjax.core.status import Status
 from telicjax.plots.grids import state_cells
 from telicjax.plots.transitions import plot_transitions
 from telicjax.relevance.goal_transitions import goal_transitions, subgoals
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.transitions.posterior_walk import GROUPS
-from telicjax.studies.runtime.display import map_panels
+from telicjax.studies.runtime.display import Figures, Tables, along, map_panels, table_of
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.runtime.sizing import affordable_goals
 from telicjax.studies.runtime.study import Count, NonNegative, Probability, Run
@@ -42,32 +40,24 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     run.say("finding the policy")
     solution = relevant_information(tasks, beta=config.beta, alpha=config.alpha)
     run.say(f"following {config.episodes:,} episodes")
-    found = goal_transitions(
-        solution.policy, tasks, key=jax.random.fold_in(run.key, 1), episodes=config.episodes
-    )
-    return (
-        world_dataset(config, world, tasks)
-        .assign(
-            {name: ("state", np.asarray(getattr(found, name))) for name in [*_ESTIMATES, "visits"]},
-        )
-        .assign(
-            subgoals=("rank", np.asarray(subgoals(found, tasks, min(config.subgoals, len(world.cells))))),
-            decisions=int(found.steps),
-            status=max(int(solution.status), int(found.status)),
-        )
+    key = jax.random.fold_in(run.key, 1)
+    found = goal_transitions(solution.policy, tasks, key=key, episodes=config.episodes)
+    return world_dataset(config, world, tasks).assign(
+        **along("state", found, *_ESTIMATES, "visits"),
+        subgoals=("rank", np.asarray(subgoals(found, tasks, min(config.subgoals, len(world.cells))))),
+        decisions=int(found.steps),
+        status=max(int(solution.status), int(found.status)),
     )
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """Every state's estimates, and the subgoals' alone."""
-    row, column = state_cells(results.grid).T
-    estimates = {f"{name}_bits": bits(results[name].values) for name in _ESTIMATES}
-    table = pd.DataFrame({"row": row, "column": column, **estimates, "visits": results.visits.values})
-    table = table.rename_axis("state")
+    cells = pd.DataFrame(state_cells(results.grid), columns=["row", "column"]).rename_axis("state")
+    table = cells.join(table_of(results, *(f"{name}_bits" for name in _ESTIMATES), "visits"))
     return {"subgoals": table.iloc[results.subgoals.values], "transitions": table}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """New and old information on the map."""
     figure, axes = map_panels(results, 1, 2)
     figure.set_size_inches(1.7 * figure.get_figwidth(), 1.4 * figure.get_figheight())
@@ -87,12 +77,8 @@ def summary(results: xr.Dataset) -> list[str]:
         peak = table.iloc[table[f"{kind}_bits"].argmax()]
         lines.append(
             f"{kind.capitalize()} information peaks at {peak[f'{kind}_bits']:.3f} "
-            f"± {peak[f'{kind}_error_bits']:.3f} "
-            f"bit in row {peak['row']:.0f}, column {peak['column']:.0f}; the median cell has "
-            f"{table[f'{kind}_bits'].median():.3f}."
+            f"± {peak[f'{kind}_error_bits']:.3f} bit in row {peak['row']:.0f}, column {peak['column']:.0f}; "
+            f"the median cell has {table[f'{kind}_bits'].median():.3f}."
         )
-    missed = int(np.isinf(results.new_error).sum())
-    return [
-        *lines,
-        f"{int(results.decisions):,} decisions were sampled; {missed:,} cells had too few for an error.",
-    ]
+    decisions, missed = int(results.decisions), int(np.isinf(results.new_error).sum())
+    return [*lines, f"{decisions:,} decisions were sampled; {missed:,} cells had too few for an error."]

@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from jaxtyping import Array
-from matplotlib.figure import Figure
 
 from telicjax.core.information import bits
 from telicjax.core.status import Status
-from telicjax.studies.runtime.display import status_names, tally
+from telicjax.studies.runtime.display import Figures, Tables, panels, status_names, tally
 from telicjax.studies.runtime.study import Count, Fraction, Probability, Run, Several, StudyConfig
 from telicjax.telic.experiences.closed_form import BanditExperiences
 from telicjax.telic.projection.project import project
@@ -55,7 +54,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     return results.assign(fixed_point=fixed_point, matching=left / (left + right), pulls=config.pulls)
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     columns = {
         "left after one iteration": results.left[:, 1],
         "left at the end": results.left[:, -1],
@@ -66,9 +65,8 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     return {"targets": pd.DataFrame(columns, pd.Index(results.wins.values, name="wins"))}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    choice, distance = figure.subplots(1, 2, sharex=True)
+def figures(results: xr.Dataset) -> Figures:
+    figure, (choice, distance) = panels((10, 4), 1, 2, sharex=True)
     for i, wins in enumerate(results.wins.values):
         choice.plot(results.left[i], color=f"C{i}", label=f"{wins:g} wins")
         choice.axhline(float(results.fixed_point[i]), color=f"C{i}", linestyle=":", linewidth=0.8)

@@ -1,17 +1,12 @@
 """Algorithm 1 on a grid world: the inserted states are a curriculum from a random walk to the goal."""
 
-from typing import Annotated
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import msgspec
 import numpy as np
-import pandas as pd
 import xarray as xr
 from jaxtyping import Array
 from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
 from scipy.sparse import csgraph
 
 from telicjax.core.information import bits
@@ -19,19 +14,20 @@ from telicjax.io.maps import Cell
 from telicjax.plots.control import plot_chain
 from telicjax.plots.grids import plot_cell_values
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.studies.runtime.maps import MapConfig, load_world, move_graph, world_dataset
-from telicjax.studies.runtime.study import Count, Positive, Probability, Run
+from telicjax.studies.runtime.display import Figures, Tables, panels
+from telicjax.studies.runtime.maps import MapConfig, load_world, world_dataset
+from telicjax.studies.runtime.study import Count, Positive, Probability, Run, Whole
 from telicjax.telic.control.controllability import make_controllable
 from telicjax.telic.experiences.markov import MarkovExperiences
 from telicjax.telic.state import TelicState
 from telicjax.worlds.environment import Environment
-from telicjax.worlds.grid import GridWorld
+from telicjax.worlds.grid import GridWorld, move_graph
 
 _MAX_SIZE = 1_000_000
 
 
 class Config(MapConfig, frozen=True, kw_only=True):
-    horizon: Annotated[int, msgspec.Meta(ge=0)]
+    horizon: Whole
     target: Probability
     delta_bits: Positive
     epsilon: Probability
@@ -53,11 +49,8 @@ def _journey(world: GridWorld) -> tuple[Environment, np.ndarray, int]:
         raise ValueError("the map needs a goal cell that can be reached from the start")
     at_goal = np.isin(np.arange(env.n_states), goals)
     done = env.done | at_goal[np.asarray(env.successors)]
-    return (
-        Environment(env.successors, env.probs, initial, done=done),
-        at_goal,
-        int(ways[np.isfinite(ways)].max()),
-    )
+    journey = Environment(env.successors, env.probs, initial, done=done)
+    return journey, at_goal, int(ways[np.isfinite(ways)].max())
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
@@ -69,17 +62,12 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             f"{env.n_states:,} cells × a horizon of {horizon:,} pass the limit of {_MAX_SIZE:,}; "
             "use a smaller map, mark a start S and a goal G nearer each other, or set a lower horizon"
         )
-    arrivals = eqx.Partial(
-        MarkovExperiences, env=env, features=jnp.asarray(1.0 * at_goal[:, None]), horizon=horizon
-    )
+    features = jnp.asarray(1.0 * at_goal[:, None])
+    arrivals = eqx.Partial(MarkovExperiences, env=env, features=features, horizon=horizon)
     default = TabularPolicy.uniform(env.n_states, env.n_actions)
     run.say("splitting states")
-    options = {
-        "delta": config.delta_bits / bits(1.0),
-        "epsilon": config.epsilon,
-        "max_splits": config.max_splits,
-    }
-    found = make_controllable(arrivals, default, [TelicState(config.target)], **options)
+    delta, options = config.delta_bits / bits(1.0), config.pick("epsilon", "max_splits")
+    found = make_controllable(arrivals, default, [TelicState(config.target)], delta=delta, **options)
     longest = int(np.argmax([len(chain) for chain in found.chains]))
     chain = found.chains[longest] or [default]
     run.policies["last"] = chain[-1]
@@ -101,28 +89,24 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         reason=str(found.reasons[-1]),
         shortfall_bits=bits(found.distances[-1]),
         horizon=horizon,
-        **{name: getattr(config, name) for name in ("target", "epsilon", "delta_bits")},
+        **config.pick("target", "epsilon", "delta_bits"),
     )
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     return {"chain": results[["arrival", "step_bits"]].to_dataframe()}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
-    chain = Figure(figsize=(6, 4), layout="constrained")
-    ax = chain.subplots()
+def figures(results: xr.Dataset) -> Figures:
+    chain, ax = panels((6, 4))
     plot_chain(ax, results.arrival, epsilon=float(results.epsilon))
     ax.axhspan(float(results.target), 1, color="tab:green", alpha=0.2, label="target")
     ax.set(ylabel="probability of arriving in time", title="The chain, and the states inserted on it")
     ax.legend()
 
     shown = np.unique(np.linspace(0, results.sizes["step"] - 1, 4).round().astype(int))
-    maps = Figure(figsize=(3 * len(shown) + 1, 3.4), layout="constrained")
-    axes, norm = (
-        maps.subplots(1, len(shown), squeeze=False)[0],
-        LogNorm(1e-3, max(float(results.visits.max()), 1)),
-    )
+    maps, (axes,) = panels((3 * len(shown) + 1, 3.4), 1, len(shown), squeeze=False)
+    norm = LogNorm(1e-3, max(float(results.visits.max()), 1))
     for ax, step in zip(axes, shown, strict=True):
         plot_cell_values(ax, results.grid, np.maximum(results.visits[step], 1e-3), norm=norm)
         ax.set_title(f"step {step}: arrives {float(results.arrival[step]):.2g}")

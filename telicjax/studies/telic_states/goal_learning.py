@@ -1,25 +1,21 @@
 """The most demanding goal that each complexity budget affords, learned by gradient and checked on a grid."""
 
 import math
-from typing import Annotated
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import msgspec
 import numpy as np
 import optax
-import pandas as pd
 import xarray as xr
 from jaxtyping import Array
-from matplotlib.figure import Figure
 from scipy.special import expit, ndtr, rel_entr
 
 from telicjax.core.information import bits
 from telicjax.plots.control import plot_solved_curve
 from telicjax.policies.gaussian import GaussianPolicy
-from telicjax.studies.runtime.display import tally, with_status_names
-from telicjax.studies.runtime.study import Count, Positive, Run, Several, StudyConfig
+from telicjax.studies.runtime.display import Figures, Tables, panels, table_of, tally
+from telicjax.studies.runtime.study import BudgetBits, Count, Positive, Run, Several, Steps, StudyConfig
 from telicjax.telic.experiences.closed_form import WalkExperiences
 from telicjax.telic.learning.goal_design import learn_goal
 from telicjax.telic.projection.project import telic_distance
@@ -30,9 +26,9 @@ from telicjax.worlds.gaussian_walk import GaussianWalk
 class Config(StudyConfig, frozen=True, kw_only=True):
     horizon: Count
     radius: Positive
-    budgets_bits: Several[Annotated[float, msgspec.Meta(gt=0, le=100)]]
+    budgets_bits: Several[BudgetBits]
     learning_rate: Positive
-    steps: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+    steps: Steps
 
 
 class RegionGoal(eqx.Module):
@@ -49,9 +45,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     def objective(goal: RegionGoal) -> tuple[Array, Array]:
         centre, probability = spread * goal.place, jax.nn.sigmoid(goal.log_odds)
         walk = GaussianWalk.around(centre, radius=config.radius, horizon=config.horizon)
-        return -centre * probability, telic_distance(
-            WalkExperiences(GaussianPolicy(), walk), TelicState(probability)
-        )
+        cost = telic_distance(WalkExperiences(GaussianPolicy(), walk), TelicState(probability))
+        return -centre * probability, cost
 
     def learn(goal: RegionGoal, budget: Array) -> tuple[RegionGoal, dict[str, Array]]:
         found = learn_goal(objective, goal, optimizer, steps=config.steps, budget=budget / bits(1.0))
@@ -76,29 +71,23 @@ def _every_goal(results: xr.Dataset, size: int) -> tuple[np.ndarray, np.ndarray,
     centres = np.linspace(0, radius + spread * (3 + math.sqrt(2 * float(results.budget_bits.max()))), size)
     asked = expit(np.linspace(-7, 7, size))[:, None]
     given = (ndtr((radius - centres) / spread) - ndtr((-radius - centres) / spread))[None]
-    return (
-        centres,
-        asked[:, 0],
-        bits(np.where(asked > given, rel_entr(asked, given) + rel_entr(1 - asked, 1 - given), 0)),
-    )
+    costs = np.where(asked > given, rel_entr(asked, given) + rel_entr(1 - asked, 1 - given), 0)
+    return centres, asked[:, 0], bits(costs)
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     columns = ["centre", "probability", "demand", "grid_demand", "cost_bits", "steps", "status"]
-    return {"goals": with_status_names(results[columns].to_dataframe())}
+    return {"goals": table_of(results, *columns)}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    plane, curve = figure.subplots(1, 2)
+def figures(results: xr.Dataset) -> Figures:
+    figure, (plane, curve) = panels((10, 4), 1, 2)
+    solved = results.status == 0
     plane.contour(*_every_goal(results, 300), results.budget_bits.values, colors="0.7", linewidths=0.7)
-    plot_solved_curve(plane, results.centre, results.probability, results.status == 0, marker="o")
-    plane.set(
-        xlabel="centre of the region", ylabel="probability asked for", title="Goals on each budget's edge"
-    )
-    plot_solved_curve(
-        curve, results.budget_bits, results.demand, results.status == 0, marker="o", label="learned"
-    )
+    plot_solved_curve(plane, results.centre, results.probability, solved, marker="o")
+    plane.set(xlabel="centre of the region", ylabel="probability asked for")
+    plane.set_title("Goals on each budget's edge")
+    plot_solved_curve(curve, results.budget_bits, results.demand, solved, marker="o", label="learned")
     curve.plot(results.budget_bits, results.grid_demand, "k+", label="best of a million goals")
     curve.set(xlabel="budget (bits)", ylabel="demand: centre × probability")
     curve.legend()

@@ -1,6 +1,6 @@
 """The dual-goal walk of B.2, with its own split: a region M, and states that each beat the other regions."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import equinox as eqx
 import jax
@@ -16,8 +16,8 @@ from telicjax.core.information import bits
 from telicjax.core.status import Status
 from telicjax.plots.control import REGION_COLOURS, plot_policy_plane, plot_solved_curve, plot_walks
 from telicjax.policies.gaussian import GaussianPolicy
-from telicjax.studies.runtime.display import with_status_names
-from telicjax.studies.runtime.study import Fraction, Positive, Run, Several, StudyConfig
+from telicjax.studies.runtime.display import Figures, Tables, panels, with_status_names
+from telicjax.studies.runtime.study import BudgetBits, Fraction, Positive, Run, Several, StudyConfig
 from telicjax.telic.control.policy_search import best_policy, nearest_policy
 from telicjax.telic.experiences.closed_form import WalkExperiences
 from telicjax.telic.goals import Goal, MappedExperiences
@@ -34,7 +34,7 @@ class Setting(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A[\w-]{1,40}\Z")]
     horizon: Annotated[int, msgspec.Meta(ge=1, le=10_000)]
     radius: Positive
-    delta_bits: Annotated[float, msgspec.Meta(gt=0, le=100)]
+    delta_bits: BudgetBits
     middle: tuple[float, Positive] | None = None
 
 
@@ -71,19 +71,14 @@ def _compute_setting(config: Config, setting: Setting, run: Run) -> xr.Dataset:
     run.say(f"setting {setting.name}")
     matrices = jnp.eye(3)[None, :, None] - jnp.eye(3)[_RIVALS]
 
-    def margins(centres: Any, matrix: Array) -> Margins:
+    def margins(centres: Array, matrix: Array) -> Margins:
         return Margins(GaussianWalk.around(centres, radius=setting.radius, horizon=setting.horizon), matrix)
 
     middle, status = setting.middle, Status.CONVERGED
     if middle is None:
-        toward = margins([config.left, config.shifted, 0.0], matrices[1, 1])
-        best = best_policy(
-            toward,
-            GaussianPolicy(),
-            Goal(np.array([1.0, 0.0])),
-            delta=setting.delta_bits / bits(1.0),
-            per_step=True,
-        )
+        toward = margins(jnp.array([config.left, config.shifted, 0.0], float), matrices[1, 1])
+        goal, delta = Goal(np.array([1.0, 0.0])), setting.delta_bits / bits(1.0)
+        best = best_policy(toward, GaussianPolicy(), goal, delta=delta, per_step=True)
         middle, status = (float(best.policy.mean), float(best.policy.scale)), best.status
     rights = [config.right, *[config.shifted] * 3]
     centres = jnp.array([[config.left, right, setting.horizon * middle[0]] for right in rights])
@@ -119,17 +114,16 @@ def _at_epsilon(results: xr.Dataset) -> xr.Dataset:
     return point.assign(bits=point.bits.where(point.status.isin([Status.CONVERGED, Status.INFEASIBLE])))
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
-    flat = results.assign(results.policy.to_dataset("parameter").data_vars)[
-        ["bits", "mean", "scale", "status"]
-    ]
+def tables(results: xr.Dataset) -> Tables:
+    columns = ["bits", "mean", "scale", "status"]
+    flat = results.assign(results.policy.to_dataset("parameter").data_vars)[columns]
     curves = flat.to_dataframe().dropna(how="all", subset=["bits"]).join(results.delta_bits.to_series())
     costs = _at_epsilon(flat.assign(epsilon=results.epsilon)).drop_vars(["epsilon", "margin"]).to_dataframe()
     costs = costs.loc[costs.bits.notna() | (costs.status != Status.CONVERGED)]
     return {"costs": with_status_names(costs), "curves": with_status_names(curves)}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     drawn = {}
     for name in results.setting.values:
         for kind, draw in (("walks", _walks), ("states", _states), ("curves", _curves)):
@@ -143,11 +137,11 @@ def _describe(one: xr.Dataset) -> str:
 
 
 def _walks(one: xr.Dataset) -> Figure:
-    figure, horizon = Figure(figsize=(9, 6), layout="constrained"), int(one.horizon)
+    (figure, axes), horizon = panels((9, 6), 3, 3, sharex=True, sharey=True), int(one.horizon)
     noise = np.random.default_rng(int(one.walk_seed)).normal(size=(150, horizon))
     regions = one.centres.values[0, :2, None] + float(one.radius) * np.array([[-1, 1]])
     drift = float(one.centres[0, 1]) / horizon
-    for row, scale in zip(figure.subplots(3, 3, sharex=True, sharey=True), (1.5, 1, 0.5), strict=True):
+    for row, scale in zip(axes, (1.5, 1, 0.5), strict=True):
         for ax, mean in zip(row, (-drift, 0, drift), strict=True):
             plot_walks(ax, np.pad(np.cumsum(mean + scale * noise, 1), ((0, 0), (1, 0))), regions)
             ax.set_title(f"mean {mean:.2g}, deviation {scale:g}", fontsize=9)
@@ -157,30 +151,23 @@ def _walks(one: xr.Dataset) -> Figure:
 
 
 def _states(one: xr.Dataset) -> Figure:
-    figure, horizon = Figure(figsize=(10, 7.5), layout="constrained"), int(one.horizon)
+    (figure, axes), horizon = panels((10, 7.5), 2, 2, sharex=True, sharey=True), int(one.horizon)
     reach = 1.5 + abs(float(one.default[-1, 0]))
     means, scales = np.linspace(-reach, reach, 300), np.linspace(0.05, 2.5, 120)
     mean, scale = np.meshgrid(means, scales)
-    for i, ax in enumerate(figure.subplots(2, 2, sharex=True, sharey=True).flat):
+    costs = jax.vmap(lambda m, s, default: GaussianPolicy(m, s).divergence(default), (0, 0, None))
+    for i, ax in enumerate(axes.flat):
         stage = _at_epsilon(one.isel(stage=i))
         low, high = (stage.centres.values[:, None, None] + side * float(one.radius) for side in (-1, 1))
         probs = np.exp(gaussian_log_mass(low, high, horizon * mean[None], horizon**0.5 * scale[None]))
         margins = (probs - probs[_RIVALS[i]].max(1))[: _RIVALS[i].max() + 1]
-        default = GaussianPolicy(*stage.default.values)
-        cost = jax.vmap(lambda m, s, d=default: GaussianPolicy(m, s).divergence(d))(
-            mean.ravel(), scale.ravel()
-        )
-        options: dict[str, Any] = {"epsilon": float(one.epsilon), "delta": float(one.delta_bits)}
-        plot_policy_plane(ax, means, scales, margins, bits(cost).reshape(mean.shape), **options)
+        cost = bits(costs(mean.ravel(), scale.ravel(), GaussianPolicy(*stage.default.values)))
+        epsilon, delta = float(one.epsilon), float(one.delta_bits)
+        plot_policy_plane(ax, means, scales, margins, cost.reshape(mean.shape), epsilon=epsilon, delta=delta)
         for colour, region in zip(REGION_COLOURS, _REGIONS[: len(margins)], strict=False):
             point = stage.sel(region=region)
-            ax.plot(
-                *point.policy.values,
-                "o",
-                color=colour,
-                mec="k",
-                label=f"{region}: {float(point.bits):.3f} bit",
-            )
+            label = f"{region}: {float(point.bits):.3f} bit"
+            ax.plot(*point.policy.values, "o", color=colour, mec="k", label=label)
         ax.plot(*stage.default.values, "k+", markersize=10)
         ax.set_title(f"{_STAGES[i]} (+ default policy, bold line: capacity)", fontsize=10)
         ax.legend(loc="upper left", fontsize=8)
@@ -189,8 +176,7 @@ def _states(one: xr.Dataset) -> Figure:
 
 
 def _curves(one: xr.Dataset) -> Figure:
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    granularity, *goals = figure.subplots(1, 3)
+    figure, (granularity, *goals) = panels((12, 3.8), 1, 3)
     delta, epsilon, guide = float(one.delta_bits), float(one.epsilon), {"color": "0.5", "linestyle": "--"}
     for colour, region in zip(REGION_COLOURS, _REGIONS, strict=False):
         curves = [one.sel(stage=stage, region=region) for stage in _STAGES[2:]]
@@ -222,7 +208,5 @@ def summary(results: xr.Dataset) -> list[str]:
         )
     infeasible = int((results.status == Status.INFEASIBLE).sum())
     unsolved = int((results.status != 0).sum() + (results.middle_status != 0).sum()) - infeasible
-    return [
-        *lines,
-        f"On the curves, no policy was found for {infeasible} margins, and {unsolved} were not solved.",
-    ]
+    last = f"On the curves, no policy was found for {infeasible} margins, and {unsolved} were not solved."
+    return [*lines, last]

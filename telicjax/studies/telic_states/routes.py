@@ -6,11 +6,10 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
-import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.core.information import bits
+from telicjax.studies.runtime.display import Figures, Tables, panels
 from telicjax.studies.runtime.study import Count, Run, StudyConfig
 from telicjax.telic.experiences.finite import FiniteExperiences
 from telicjax.telic.projection.project import project
@@ -53,25 +52,20 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     return xr.Dataset(variables, {"goal": list(_GOALS), "route": np.arange(len(corners))})
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     return {"routes": results[["state", "projected"]].to_dataframe()}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+def figures(results: xr.Dataset) -> Figures:
+    figure, axes = panels((9, 4.5), 1, 2)
     corners = results.corners.values
-    for ax, goal in zip(figure.subplots(1, 2), _GOALS, strict=True):
+    places = {"home": (0, 0), "park": corners[0, -1], "café": results.cafe.values}
+    for ax, goal in zip(axes, _GOALS, strict=True):
         distinct, labels = np.unique(results.state.sel(goal=goal), return_inverse=True)
         for route, shift, label in zip(corners, np.linspace(-0.05, 0.05, len(corners)), labels, strict=True):
             ax.plot(route[:, 1] + shift, route[:, 0] - shift, color=f"C{label}")
-        for name, (row, column) in {
-            "home": (0, 0),
-            "park": corners[0, -1],
-            "café": results.cafe.values,
-        }.items():
-            ax.text(
-                column, row, name, ha="center", va="center", bbox={"boxstyle": "round", "facecolor": "white"}
-            )
+        for name, (row, column) in places.items():
+            ax.text(column, row, name, ha="center", va="center", bbox={"boxstyle": "round", "fc": "white"})
         ax.set(title=f"Goal: {goal}. Telic states: {len(distinct)}", aspect="equal")
         ax.invert_yaxis()
         ax.set_axis_off()

@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-import pandas as pd
 import xarray as xr
 from jaxtyping import Array, PRNGKeyArray
-from matplotlib.figure import Figure
 from scipy.special import logsumexp
 from scipy.stats import binom
 
 from telicjax.plots.sampling import landing_interval, plot_landing_frequency
 from telicjax.policies.rollouts import rollout
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.studies.runtime.display import Figures, Tables, panels
 from telicjax.studies.runtime.maps import MapConfig, load_world, world_dataset
 from telicjax.studies.runtime.study import Count, Run, Several
 from telicjax.telic.experiences.temporal import TemporalExperiences
@@ -62,9 +61,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         return {"landed": jnp.sum((hits[:, None] >= needed[None]) & wanted[:, None, None], axis=0)}
 
     batches = {"batch": np.arange(math.ceil(config.sets / per_batch))}
-    counts = run.sweep(
-        "sets", landings, batches, key=run.key, dims={"landed": ["margin", "size"]}, chunk_size=4
-    )
+    dims = {"landed": ["margin", "size"]}
+    counts = run.sweep("sets", landings, batches, key=run.key, dims=dims, chunk_size=4)
     return world_dataset(config, world).assign(
         landed=counts["landed"].sum("batch"),
         bound=("margin", bounds),
@@ -76,7 +74,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     ).assign_coords(margin=margins, size=sizes, long_size=_LONG_SIZES)  # fmt: skip
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """Each state and size: the sampled frequency with its interval, the exact one, and Sanov's bound."""
     table = results[["landed", "bound", "distance", "log_exact"]].to_dataframe(["margin", "size"])
     sets = int(results["sets"])
@@ -87,17 +85,15 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     return {"landings": table}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """The frequencies, and the approach of their decay rate to the distance."""
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    sampled, rates = figure.subplots(1, 2)
+    figure, (sampled, rates) = panels((10, 4), 1, 2)
     sets = int(results["sets"])
     for _, state in results.groupby("margin"):
         state = state.squeeze("margin")
-        label = f"P ≥ {float(state['bound']):.2f}, D = {float(state['distance']):.3g} nats"
-        plot_landing_frequency(
-            sampled, state["size"].values, state["landed"].values, sets, float(state["distance"]), label=label
-        )
+        distance = float(state["distance"])
+        label = f"P ≥ {float(state['bound']):.2f}, D = {distance:.3g} nats"
+        plot_landing_frequency(sampled, state["size"].values, state.landed, sets, distance, label=label)
         sampled.plot(state["size"], np.exp(state["log_exact"]), color="0.5", linewidth=0.7)
         rates.semilogx(state["long_size"], _rate_ratio(state), "o-", markersize=4)
     sampled.set(ylim=(0.1 / sets, 1.5), title="Sampled (dots), exact (grey) and exp(−N D) (dashed)")
@@ -122,10 +118,8 @@ def summary(results: xr.Dataset) -> list[str]:
         f"{ratios.min():.4f} to {ratios.max():.4f} times D.",
     ]
     if len(shares):
-        lines.append(
-            f"Where ten or more sets landed, the frequency is "
-            f"{shares.min():.2g} to {shares.max():.2g} of exp(−N D)."
-        )
+        span = f"{shares.min():.2g} to {shares.max():.2g}"
+        lines.append(f"Where ten or more sets landed, the frequency is {span} of exp(−N D).")
     return lines
 
 
@@ -135,12 +129,8 @@ def _rate_ratio(results: xr.Dataset) -> xr.DataArray:
 
 def _log_tails(chance: float, bounds: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The binomial tail, summed in logarithms because SciPy's own underflows."""
-    return np.array(
-        [
-            [
-                logsumexp(binom.logpmf(np.arange(math.ceil(bound * size - 1e-9), size + 1), size, chance))
-                for size in sizes
-            ]
-            for bound in bounds
-        ]
-    )
+
+    def tail(bound: float, size: int) -> object:
+        return logsumexp(binom.logpmf(np.arange(math.ceil(bound * size - 1e-9), size + 1), size, chance))
+
+    return np.array([[tail(bound, size) for size in sizes] for bound in bounds])

@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-import pandas as pd
 import xarray as xr
 from jaxtyping import Array
-from matplotlib.figure import Figure
 
 from telicjax.plots.sampling import plot_updates_needed
-from telicjax.studies.runtime.display import seed_margin
-from telicjax.studies.runtime.maps import MapConfig, load_world, world_dataset
-from telicjax.studies.runtime.sizing import part_of, steps_from
-from telicjax.studies.runtime.study import Count, Positive, Probability, Run, Several
+from telicjax.studies.runtime.display import Figures, Tables, panels, seed_margin
+from telicjax.studies.runtime.maps import MapConfig, load_world, steps_from, world_dataset
+from telicjax.studies.runtime.sizing import part_of
+from telicjax.studies.runtime.study import AtLeastTwo, Count, Positive, Probability, Run, Several
 from telicjax.studies.telic_states.sequence_learners import (
     LEARNERS,
     OPTIMIZERS,
@@ -31,10 +29,10 @@ KINDS, PHASES = ["exact", "sampled"], ["learning", "adapting"]
 class Config(MapConfig, frozen=True, kw_only=True):
     """See configs/sequence.toml."""
 
-    locations: Annotated[int, msgspec.Meta(ge=2)]
+    locations: AtLeastTwo
     spacing: tuple[Count, Count]
     window: Count
-    seeds: Annotated[int, msgspec.Meta(ge=2)]
+    seeds: AtLeastTwo
     criterion: Probability
     shift: Count
     updates: Count
@@ -91,7 +89,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     )
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """Mean updates with 95% margins over seeds, and the paired differences from the telic learner."""
     updates = _tuned(results, ["rate"])
     best = results["updates"].sum(["phase", "seed"]).argmin("rate")
@@ -110,26 +108,23 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     }
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """Updates needed at the tuned rates, and at every rate."""
     tuned = _tuned(results, ["rate"]).stack(row=["optimizer", "learner"])
     names = [f"{learner}, {optimizer}" for optimizer, learner in tuned["row"].values]
-    needed, rates = (Figure(figsize=(10, 6.5), layout="constrained") for _ in range(2))
-    for kind, axes in zip(KINDS, needed.subplots(2, 2, sharey=True), strict=True):
+    (needed, by_phase), (rates, by_optimizer) = (panels((10, 6.5), 2, 2, sharey=True) for _ in range(2))
+    for kind, axes in zip(KINDS, by_phase, strict=True):
         for phase, ax in zip(PHASES, axes, strict=True):
             updates = tuned.sel(kind=kind, phase=phase).transpose("row", "seed")
-            plot_updates_needed(
-                ax, names, updates.values, seed_margin(updates).values, int(results["budget"])
-            )
+            plot_updates_needed(ax, names, updates.values, seed_margin(updates).values, int(results.budget))
             ax.set_title(f"{kind} gradients, {phase}")
-    for kind, axes in zip(KINDS, rates.subplots(2, 2, sharey=True), strict=True):
+    for kind, axes in zip(KINDS, by_optimizer, strict=True):
         for optimizer, ax in zip(OPTIMIZERS, axes, strict=True):
             part = results.sel(kind=kind, optimizer=optimizer)
             totals = part["updates"].sum("phase").mean("seed").transpose("rate", "learner")
             ax.loglog(part["learning_rate"], totals, "o-", markersize=4, label=LEARNERS)
-            ax.set(
-                title=f"{kind} gradients, {optimizer}", xlabel="learning rate", ylabel="updates, both phases"
-            )
+            ax.set(xlabel="learning rate", ylabel="updates, both phases")
+            ax.set_title(f"{kind} gradients, {optimizer}")
     rates.axes[1].legend()
     return {"updates": needed, "rates": rates}
 

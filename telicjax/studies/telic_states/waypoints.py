@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-import pandas as pd
 import xarray as xr
 from jaxtyping import Array
-from matplotlib.figure import Figure
 from scipy.special import expit, logit
 
 from telicjax.plots.control import plot_chain
-from telicjax.studies.runtime.display import tally, with_status_names
-from telicjax.studies.runtime.study import Fraction, Positive, Probability, Run, StudyConfig
+from telicjax.studies.runtime.display import Figures, Tables, along, panels, table_of, tally
+from telicjax.studies.runtime.study import Fraction, Positive, Probability, Run, Steps, StudyConfig
 from telicjax.telic.control.controllability import make_controllable
 from telicjax.telic.control.waypoints import place_waypoints
 from telicjax.telic.experiences.finite import FiniteExperiences
@@ -29,7 +27,7 @@ class Config(StudyConfig, frozen=True, kw_only=True):
     target: Fraction
     deltas: Annotated[list[Positive], msgspec.Meta(min_length=1, max_length=12)]
     epsilon: Probability
-    steps: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)]
+    steps: Steps
 
     def __post_init__(self) -> None:
         if self.start >= self.target:
@@ -45,21 +43,16 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     default, state = float(logit(config.start)), TelicState(config.target)
     deltas = np.unique(np.array(config.deltas, float))
     run.say("splitting states")
-    splits = [
-        make_controllable(
-            choice, default, [state], delta=d, max_splits=_MAX_WAYPOINTS, epsilon=config.epsilon
-        )
-        for d in deltas
-    ]
+    options = {"max_splits": _MAX_WAYPOINTS, "epsilon": config.epsilon}
+    splits = [make_controllable(choice, default, [state], delta=delta, **options) for delta in deltas]
     if not all(split.controllable for split in splits):
         raise ValueError(f"deltas holds a capacity so small that {_MAX_WAYPOINTS} waypoints are too few")
     counts = np.array([sum(split.inserted) for split in splits])
     slots = max(int(counts.max()), 1)
 
     def place(case: Array) -> dict[str, Array]:
-        found = place_waypoints(
-            choice, default, state, jnp.asarray(counts)[case], steps=config.steps, max_waypoints=slots
-        )
+        count = jnp.asarray(counts)[case]
+        found = place_waypoints(choice, default, state, count, steps=config.steps, max_waypoints=slots)
         return {"log_odds": found.policies, "divergences": found.divergences, "status": found.status}
 
     placed = run.sweep("waypoints", place, {"case": np.arange(len(deltas))})
@@ -70,29 +63,19 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         sizes[i, :, 1 : count + 2] = [split.divergences[-1], placed.divergences.values[i, kept]]
     dims = ("delta", "placement", "step")
     variables = {"probability": (dims, moments), "divergence": (dims, sizes), "epsilon": config.epsilon}
-    variables |= {
-        "count": ("delta", counts),
-        "status": ("delta", placed.status.values),
-        "target": config.target,
-    }
+    variables |= {"count": ("delta", counts), **along("delta", placed, "status"), "target": config.target}
     return xr.Dataset(variables, {"delta": deltas, "placement": list(_METHODS), "step": np.arange(slots + 2)})
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
-    largest = results.divergence.max("step").to_dataset("placement")
+def tables(results: xr.Dataset) -> Tables:
+    largest = results.assign(results.divergence.max("step").to_dataset("placement").data_vars)
     chains = results[["probability", "divergence"]].to_dataframe().dropna(subset=["probability"])
-    return {
-        "largest-step": with_status_names(
-            largest.assign(results[["count", "status"]].data_vars).to_dataframe()
-        ),
-        "chains": chains,
-    }
+    return {"largest-step": table_of(largest, *_METHODS, "count", "status"), "chains": chains}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     count = results.sizes["delta"]
-    figure = Figure(figsize=(1 + 2.8 * count, 5.5), layout="constrained")
-    axes = figure.subplots(2, count, sharex="col", squeeze=False)
+    figure, axes = panels((1 + 2.8 * count, 5.5), 2, count, sharex="col", squeeze=False)
     for i, (chain, sizes) in enumerate(axes.T):
         one = results.isel(delta=i).dropna("step", subset=["probability"], how="all")
         for j, method in enumerate(_METHODS):
@@ -109,11 +92,10 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
 
 def summary(results: xr.Dataset) -> list[str]:
     largest = results.divergence.max("step").values
+    rows = zip(results.delta.values, results["count"].values, largest, strict=True)
     lines = [
         f"With δ = {delta:g}, Algorithm 1 inserts {count} states and its largest step is "
         f"{theirs:.4f} nat; as many waypoints need {ours:.4f}."
-        for delta, count, (theirs, ours) in zip(
-            results.delta.values, results["count"].values, largest, strict=True
-        )
+        for delta, count, (theirs, ours) in rows
     ]
     return [*lines, tally(results.status, "placements")]

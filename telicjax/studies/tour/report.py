@@ -3,54 +3,44 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.core.information import bits
 from telicjax.plots.clusters import plot_efficiency
 from telicjax.plots.frontiers import plot_frontier
 from telicjax.plots.grids import plot_cell_labels, plot_policy, state_cells
 from telicjax.plots.telic_states import plot_descent, plot_setting_grid
-from telicjax.studies.runtime.display import status_names
+from telicjax.studies.runtime.display import Figures, Tables, panels, table_of
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
-    def table(statuses: str, plain: list[str], nats: list[str]) -> pd.DataFrame:
-        frame = results[[*plain, *nats, statuses]].to_dataframe()
-        converted = {f"{name}_bits": bits(frame[name]) for name in nats}
-        return frame[plain].assign(**converted, status=status_names(frame[statuses]))
+def tables(results: xr.Dataset) -> Tables:
+    def table(part: str, *columns: str) -> pd.DataFrame:
+        return table_of(results.rename({f"{part}_status": "status"}), *columns, "status")
 
     goals = results.labels.sel(n_clusters=results.natural, drop=True).to_dataframe("cluster")
     rows, columns = state_cells(results.grid)[goals.index].T
     goals = goals.assign(row=results.row.values[rows], column=results.column.values[columns])
+    frontier = table("frontier", "utility", "arrival", "goal_information_bits", "state_information_bits")
     return {
-        "frontier": table(
-            "frontier_status", ["utility", "arrival"], ["goal_information", "state_information"]
-        ),
-        "clusters": table("cluster_status", ["efficiency"], ["relevance", "complexity"]),
-        "grid": table("grid_status", ["telic_state", "best_state"], ["distance"]),
+        "frontier": frontier,
+        "clusters": table("cluster", "efficiency", "relevance_bits", "complexity_bits"),
+        "grid": table("grid", "telic_state", "best_state", "distance_bits"),
         "goals": goals,
         "learning": bits(results.learning_distance).to_dataframe("distance_bits"),
     }
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
-    drawn = {
-        name: Figure((11, 4.4), layout="constrained") for name in ("frontier", "clusters", "grid", "learning")
-    }
-    (curve, arrival), (efficiency, rooms), (states, distances), (descent, arrows) = (
-        figure.subplots(1, 2) for figure in drawn.values()
-    )
+def figures(results: xr.Dataset) -> Figures:
+    drawn, axes = zip(*(panels((11, 4.4), 1, 2) for _ in range(4)), strict=True)
+    (curve, arrival), (efficiency, rooms), (states, distances), (descent, arrows) = axes
     plot_frontier(curve, results.information, results.utility, results.frontier_status == 0)
     curve.set(ylabel="utility: minus the steps to the goal", title=f"Alpha {float(results.alpha):g}")
     arrival.plot(bits(results.information), results.arrival, "o-", markersize=3)
-    arrival.set(
-        xlabel=curve.get_xlabel(), ylabel=f"probability of arriving within {int(results.horizon)} steps"
-    )
+    arrival.set_xlabel(curve.get_xlabel())
+    arrival.set_ylabel(f"probability of arriving within {int(results.horizon)} steps")
 
     plot_efficiency(efficiency, results.n_clusters, results.efficiency, natural=int(results.natural))
-    plot_cell_labels(
-        rooms, results.grid, results.labels.sel(n_clusters=results.natural), results.clustered_goal
-    )
+    labels = results.labels.sel(n_clusters=results.natural)
+    plot_cell_labels(rooms, results.grid, labels, results.clustered_goal)
     rooms.set_title(f"Goals in {int(results.natural)} clusters")
 
     below = results.best_state - results.telic_state
@@ -62,7 +52,7 @@ def figures(results: xr.Dataset) -> dict[str, Figure]:
     plot_descent(descent, results.learning_distance)
     plot_policy(arrows, results.grid, results.learned_example, goal=int(results.goal[0]))
     arrows.set_title("The learned policy for one goal")
-    return drawn
+    return dict(zip(("frontier", "clusters", "grid", "learning"), drawn, strict=True))
 
 
 def summary(results: xr.Dataset) -> list[str]:
@@ -86,12 +76,6 @@ def summary(results: xr.Dataset) -> list[str]:
         f"Learning: {len(distances) - 1} updates took the telic distance from {distances[0]:.3f} to "
         f"{distances[-1]:.3f} bits, and the chance of arriving to {results.learned_arrival.item():.3f}.",
     ]
-    statuses = {
-        part: results[f"{part}_status"].values for part in ("frontier", "cluster", "grid", "learning")
-    }
-    failed = [
-        f"{np.count_nonzero(codes)} of {codes.size} {part} solves"
-        for part, codes in statuses.items()
-        if codes.any()
-    ]
+    parts = {part: results[f"{part}_status"].values for part in ("frontier", "cluster", "grid", "learning")}
+    failed = [f"{np.count_nonzero(s)} of {s.size} {part} solves" for part, s in parts.items() if s.any()]
     return [*lines, f"Not converged: {', '.join(failed)}." if failed else "Every solve converged."]

@@ -19,7 +19,7 @@ from telicjax.relevance.frontier import frontier
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.runtime.sizing import affords, central_states, goal_cost, part_of
-from telicjax.studies.runtime.study import Count, Positive, Probability, Run, Several
+from telicjax.studies.runtime.study import AtLeastTwo, Count, Positive, Probability, Run, Several
 from telicjax.studies.task_structure.clusters import find_clusters
 from telicjax.studies.tour.report import figures, summary, tables
 from telicjax.telic.experiences.arrival import arrival_experiences
@@ -43,7 +43,7 @@ class Config(MapConfig, frozen=True, kw_only=True):
     max_pairs: Count
     betas: Several[Positive]
     alpha: Probability
-    max_clusters: Annotated[int, msgspec.Meta(ge=2)]
+    max_clusters: AtLeastTwo
     horizon: Annotated[int, msgspec.Meta(ge=0, le=100_000)]
     epsilons: Several[Sensitivity]
     learning_epsilon: Sensitivity
@@ -100,15 +100,13 @@ def _cropped(drawn: xr.Dataset) -> xr.Dataset:
 
 
 def _frontier(config: Config, tasks: TaskFamily, horizon: int, run: Run) -> xr.Dataset:
-    def along(beta: Array) -> dict[str, Array]:
+    def curve_at(beta: Array) -> dict[str, Array]:
         found = frontier(tasks, beta, alpha=config.alpha, key=run.key)
-        chance = jax.lax.map(
-            lambda policy: arrival_experiences(policy, tasks, horizon).probs[1], found.policy
-        )
+        chance = jax.lax.map(lambda one: arrival_experiences(one, tasks, horizon).probs[1], found.policy)
         names = ("state_information", "goal_information", "information", "utility", "status")
         return {name: getattr(found, name) for name in names} | {"arrival": chance}
 
-    curve = run.sweep("frontier", along, {"beta": np.unique(config.betas)}, whole="beta")
+    curve = run.sweep("frontier", curve_at, {"beta": np.unique(config.betas)}, whole="beta")
     return curve.drop_vars("converged").rename(status="frontier_status")
 
 
@@ -126,13 +124,8 @@ def _grid(config: Config, curve: xr.Dataset, run: Run) -> xr.Dataset:
         bins = Representation.bins(epsilon, max_states=most_states)
         outcomes = FiniteExperiences(safe_log(jnp.stack([1 - chances[row], chances[row]])), jnp.arange(2))
         nearest = project(outcomes, bins.best)
-        state = bins.index(chances[row])
-        return {
-            "telic_state": state,
-            "best_state": bins.n_states - 1,
-            "distance": nearest.distance,
-            "status": nearest.status,
-        }
+        states = {"telic_state": bins.index(chances[row]), "best_state": bins.n_states - 1}
+        return states | {"distance": nearest.distance, "status": nearest.status}
 
     grid = run.sweep("grid", at, {"row": np.arange(len(chances)), "epsilon": np.unique(config.epsilons)})
     grid = grid.rename(row="beta", status="grid_status").assign_coords(beta=curve.beta.values)

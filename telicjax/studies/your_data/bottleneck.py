@@ -1,21 +1,18 @@
 """The bottleneck curve of a user's table."""
 
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.bottleneck.plain import bottleneck_curve
 from telicjax.core.information import bits, entropy, mutual_information
 from telicjax.core.status import Status
 from telicjax.io.tables.joints import Joint, Layout, read_joint
 from telicjax.plots.clusters import VISIBLE_SHARE, plot_encoder, plot_information_plane
-from telicjax.studies.runtime.display import status_names, tally
-from telicjax.studies.runtime.study import Count, File, NonNegative, Run, StudyConfig
+from telicjax.studies.runtime.display import Figures, Tables, along, panels, table_of, tally
+from telicjax.studies.runtime.study import Count, File, NonNegative, Run, StudyConfig, Whole
 
 _MOST_CLUSTERS = 512
 _SHOWN_SHARES = (0.5, 0.8, 0.95)
@@ -29,7 +26,7 @@ class Config(StudyConfig, frozen=True, kw_only=True):
     columns: list[str]
     betas: list[NonNegative]
     points: Count
-    n_clusters: Annotated[int, msgspec.Meta(ge=0)]
+    n_clusters: Whole
 
 
 def _example() -> Joint:
@@ -50,9 +47,7 @@ def _spread_betas(joint: np.ndarray, points: int) -> np.ndarray:
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     """The curve, with every point's encoder."""
-    read = (
-        read_joint(config.table, layout=config.layout, columns=config.columns) if config.table else _example()
-    )
+    read = read_joint(config.table, **config.pick("layout", "columns")) if config.table else _example()
     joint = read.table / read.table.max()
     joint /= joint.sum()
     betas = np.unique(config.betas or _spread_betas(joint, config.points))
@@ -60,17 +55,14 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     run.say(f"annealing {len(joint):,} rows into at most {width:,} clusters at {len(betas)} betas")
     curve = bottleneck_curve(joint, betas, key=run.key, n_clusters=width)
     encoder = np.asarray(curve.encoder)
-    return xr.Dataset(
-        {name: ("beta", np.asarray(getattr(curve, name))) for name in ("relevance", "complexity", "status")}
-        | {
-            "encoder": (("beta", "x", "cluster"), encoder[..., encoder.any((0, 1))]),
-            "joint": (("x", "y"), joint),
-            "information": float(mutual_information(joint)),
-            "entropy": float(entropy(joint.sum(1))),
-            "source": f"{Path(config.table).name or 'the built-in example'}, {len(read.x):,} rows × "
-            f"{len(read.y):,} columns, in at most {width:,} clusters",
-        },
-        {"beta": betas, "x": list(read.x), "y": list(read.y)},
+    source = Path(config.table).name or "the built-in example"
+    return xr.Dataset(coords={"beta": betas, "x": list(read.x), "y": list(read.y)}).assign(
+        **along("beta", curve, "relevance", "complexity", "status"),
+        encoder=(("beta", "x", "cluster"), encoder[..., encoder.any((0, 1))]),
+        joint=(("x", "y"), joint),
+        information=float(mutual_information(joint)),
+        entropy=float(entropy(joint.sum(1))),
+        source=f"{source}, {len(read.x):,} rows × {len(read.y):,} columns, in at most {width:,} clusters",
     )
 
 
@@ -84,33 +76,24 @@ def _clusters_in_use(results: xr.Dataset) -> xr.DataArray:
     return (results.encoder > VISIBLE_SHARE).any("x").sum("cluster")
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     """The curve, and each row's likeliest cluster at each beta."""
-    curve = {
-        "complexity_bits": bits(results.complexity),
-        "relevance_bits": bits(results.relevance),
-        "clusters": _clusters_in_use(results),
-        "status": status_names(results.status),
-    }
-    likeliest = pd.DataFrame(
-        results.encoder.values.argmax(2).T,
-        results.x.to_index(),
-        [f"beta={beta:.6g}" for beta in results.beta.values],
-    )
-    return {"curve": pd.DataFrame(curve, results.beta.to_index()), "clusters": likeliest}
+    results = results.assign(clusters=_clusters_in_use(results))
+    betas = [f"beta={beta:.6g}" for beta in results.beta.values]
+    likeliest = pd.DataFrame(results.encoder.values.argmax(2).T, results.x.to_index(), betas)
+    curve = table_of(results, "complexity_bits", "relevance_bits", "clusters", "status")
+    return {"curve": curve, "clusters": likeliest}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     """The information plane, with failed points crossed, and three encoders."""
-    plane = Figure(figsize=(6, 4), layout="constrained")
-    ax = plane.subplots()
+    plane, ax = panels((6, 4))
     points = np.array([results.complexity.values, results.relevance.values])
     plot_information_plane(ax, *points, ceiling=float(results.information), label="bottleneck")
     if np.any(failed := results.status.values != Status.CONVERGED):
         ax.plot(*bits(points[:, failed]), "x", color="red", label="not converged")
     ax.legend(loc="lower right")
-    encoders = Figure(figsize=(9, 4), layout="constrained")
-    axes = encoders.subplots(1, len(_SHOWN_SHARES))
+    encoders, axes = panels((9, 4), 1, len(_SHOWN_SHARES))
     for ax, point in zip(axes, _shown(results).values(), strict=True):
         plot_encoder(ax, point.encoder.values)
         ax.set_title(f"beta = {float(point.beta):.3g}")

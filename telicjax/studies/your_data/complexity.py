@@ -3,11 +3,11 @@
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.behavior.learners.models import QLearner
 from telicjax.behavior.learners.simulation import simulate_choices
@@ -16,14 +16,9 @@ from telicjax.behavior.measures.estimates import Estimator, Interval, bootstrap_
 from telicjax.behavior.measures.progress import subject_means, telic_progress
 from telicjax.core.information import bits
 from telicjax.plots.behavior import condition_colours, legend, plot_reward_complexity, plot_trial_curve
+from telicjax.studies.runtime.display import Figures, Tables, along, panels
 from telicjax.studies.runtime.study import Count, Run
-from telicjax.studies.your_data.trials import (
-    ChoiceConfig,
-    describe,
-    dropped_by_subject,
-    label_names,
-    load_choices,
-)
+from telicjax.studies.your_data.trials import ChoiceConfig, by_subject, describe, label_names, load_choices
 from telicjax.telic.representation import Representation
 from telicjax.worlds.episodes import Episodes
 
@@ -53,11 +48,9 @@ def simulate(config: Config, key: jax.Array) -> tuple[Episodes, str]:
     subject, block = np.divmod(np.arange(subjects * blocks), blocks)
     size = 2 + 2 * (block % 3)
     states = random.integers(0, size[:, None], (len(size), trials))
-    design = Episodes(
-        states, np.zeros_like(states), subject=subject + 1, block=block, condition=size.astype(str)
-    )
+    design = Episodes(states, 0 * states, subject=subject + 1, block=block, condition=size.astype(str))
     odds = np.eye(3)[(np.arange(6)[None] + random.integers(0, 3, (len(size), 1))) % 3]
-    model = QLearner(*random.uniform([0.1, 1], [0.8, 8], (subjects, 2)).T)
+    model = QLearner(*jnp.asarray(random.uniform([0.1, 1], [0.8, 8], (subjects, 2)).T))
     episodes = simulate_choices(model, odds, design, key=key)
     return episodes, describe(episodes, "SIMULATED Q-learners (set data=FILE for your own)")
 
@@ -65,7 +58,7 @@ def simulate(config: Config, key: jax.Array) -> tuple[Episodes, str]:
 def _reward_scale(episodes: Episodes, frontier: np.ndarray) -> tuple[float, float, float]:
     """The least reward, the most that a policy can earn on average in every condition, and the greatest.
 
-    They are medians over subjects, so that one subject's luck does not move everyone's goal.
+    They are medians over subjects, so that one subject's chance wins do not move everyone's goal.
     """
     mask = np.asarray(episodes.mask)
     owner = np.broadcast_to(np.asarray(episodes.subject)[:, None], mask.shape)[mask]
@@ -86,13 +79,10 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     run.say(f"measuring the policies of {episodes.n_subjects:,} subjects")
     measures, cells = policy_complexity(episodes, method=config.estimator), ("subject", "condition")
     names = (*_MEASURES, "n_trials", "converged", "frontier_complexity", "frontier_reward")
-    arrays = {name: np.asarray(getattr(measures, name)) for name in names}
-    results = xr.Dataset(
-        {name: ((*cells, "point")[: values.ndim], values) for name, values in arrays.items()},
-        {role: label_names(episodes, role) for role in cells},
-    )
+    results = by_subject(episodes, source).assign_coords(condition=label_names(episodes, "condition"))
+    results = results.assign(along("subject condition point", measures, *names))
     run.say("following the telic state trial by trial")
-    low, best, high = _reward_scale(episodes, arrays["frontier_reward"])
+    low, best, high = _reward_scale(episodes, results.frontier_reward.values)
     best = best if config.best_reward is msgspec.UNSET else config.best_reward
     if config.best_reward is not msgspec.UNSET and not low < best <= high:
         raise ValueError(f"best_reward must be above {low:g} and at most {high:g}, as the rewards are")
@@ -109,10 +99,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         interval = bootstrap_interval(results[name].values, key=resampling)
         results[f"{name}_interval"] = (("statistic", *results[name].dims[1:]), np.array(interval))
     return results.assign(
-        dropped=("subject", dropped_by_subject(episodes)),
         unsolved=int(np.sum(~progress.converged)),
         condition_name=(config.condition or "condition") if config.data else "set size",
-        source=source,
         method=(
             f"Complexity is the {config.estimator.replace('_', '-')} estimate of I(S;A) in each block. "
             f"The best telic state is a mean reward of at least {float(bins.best.lower[0]):.3g} "
@@ -122,12 +110,11 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
 
 def _in_bits(results: xr.Dataset) -> xr.Dataset:
-    return results.assign(
-        {name: bits(results[name]) for name in results if str(name).startswith(("complexity", "distance"))}
-    )
+    names = [name for name in results if str(name).startswith(("complexity", "distance"))]
+    return results.assign({name: bits(results[name]) for name in names})
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     results, units = _in_bits(results), {"complexity": "complexity_bits", "distance": "distance_bits"}
 
     def intervals(names: tuple[str, ...]) -> pd.DataFrame:
@@ -147,15 +134,14 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     }
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
+def figures(results: xr.Dataset) -> Figures:
     conditions, title = results["condition"].values.tolist(), results["condition_name"].item()
     note = " (simulated data)" if "SIMULATED" in results["source"].item() else ""
-    frontier = Figure((6, 4.5), layout="constrained")
-    ax = frontier.subplots()
+    frontier, ax = panels((6, 4.5))
     plot_reward_complexity(ax, results, conditions=conditions, title=title)
     ax.set_title(f"Subjects and the frontier{note}")
-    learning, shown = Figure((10, 4), layout="constrained"), _in_bits(results)
-    for ax, (name, label) in zip(learning.subplots(1, 2), _CURVES.items(), strict=True):
+    (learning, axes), shown = panels((10, 4), 1, 2), _in_bits(results)
+    for ax, (name, label) in zip(axes, _CURVES.items(), strict=True):
         for i, colour in enumerate(condition_colours(len(conditions))):
             interval = Interval(*shown[f"{name}_interval"].values[:, i])
             plot_trial_curve(ax, interval, color=colour, label=conditions[i])

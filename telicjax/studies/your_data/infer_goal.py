@@ -1,14 +1,12 @@
 """Which places were subjects heading for, given the paths that they took through a maze?"""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import jax
 import msgspec
 import numpy as np
-import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 
 from telicjax.behavior.goals.inference import infer_goal
 from telicjax.behavior.goals.policies import goal_policy, policy_log_probs
@@ -20,15 +18,9 @@ from telicjax.io.text import naming
 from telicjax.plots.grids import plot_cell_values
 from telicjax.policies.rollouts import rollout
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.studies.runtime.display import status_names
+from telicjax.studies.runtime.display import Figures, Tables, panels, status_names
 from telicjax.studies.runtime.study import Count, File, Run
-from telicjax.studies.your_data.trials import (
-    TableConfig,
-    describe,
-    dropped_by_subject,
-    label_names,
-    named_columns,
-)
+from telicjax.studies.your_data.trials import TableConfig, by_subject, describe, given_settings
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.grid import GridWorld
@@ -60,38 +52,32 @@ def load_grids(config: Config) -> np.ndarray:
     """The map or, with a condition column, each of the maps that empty lines separate."""
     if not config.map:
         return np.asarray(GridWorld.rooms(2, 2).grid)[None]
-    return (
-        read_maps(config.map, config.legend)
-        if config.condition
-        else read_map(config.map, config.legend)[None]
-    )
+    if config.condition:
+        return read_maps(config.map, config.legend)
+    return read_map(config.map, config.legend)[None]
 
 
 def load_paths(config: Config, shape: tuple[int, ...]) -> Episodes:
     """The table's paths, with state `row · columns + column` whichever way it gives positions."""
-    columns = named_columns(config, "subject", "condition", "episode", "trial")
+    columns = given_settings(config, "subject", "condition", "episode", "trial")
     cells = range(config.origin, config.origin + shape[0] * shape[1])
-    where = config.where or None
+    options: dict = dict(columns, **given_settings(config, "where"), state_labels=cells)
     if not config.row:
-        return Episodes.from_table(
-            config.data, **columns, state=config.cell, where=where, missing=config.missing, state_labels=cells
-        )
-    table = read_rows(config.data, [*columns.values(), config.row, config.column], where)
+        return Episodes.from_table(config.data, state=config.cell, missing=config.missing, **options)
+    table, kept = read_rows(config.data, [*columns.values(), config.row, config.column], options.get("where"))
     missing = missing_codes(config.missing, {"state": config.row, "action": config.column})
-    with naming(config.data):
+
+    def place(name: str, role: str, size: int) -> np.ndarray:
         try:
-            row, column = (
-                encode(table, name, missing=codes, labels=range(config.origin, config.origin + size))[0]
-                for name, codes, size in zip(
-                    (config.row, config.column), missing.values(), shape, strict=True
-                )
-            )
+            return encode(table.loc[kept], name, missing=missing[role], labels=cells[:size])[0]
         except ValueError as error:
             raise ValueError(f"{error}, or else check the settings row, column and origin") from None
+
+    with naming(config.data):
+        row, column = place(config.row, "state", shape[0]), place(config.column, "action", shape[1])
         cell = np.where((row < 0) | (column < 0), np.nan, row * shape[1] + column + config.origin)
-        return Episodes.from_table(
-            table.assign(**{config.row: cell}), **columns, state=config.row, state_labels=cells
-        )
+        table.loc[kept, state := f"{config.row}, {config.column}"] = cell
+        return Episodes.from_table(table, state=state, **options)
 
 
 def simulate(
@@ -109,7 +95,7 @@ def simulate(
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     free = load_grids(config) != Cell.WALL
-    results, dims = xr.Dataset(), ("row", "column")
+    maps = {}
     if config.data:
         layouts, episodes = grid_layouts(free, bump=config.bump), load_paths(config, free.shape[1:])
         source = Path(config.data).name
@@ -122,7 +108,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         free = free[:1]
         layouts = grid_layouts(free, bump=config.bump)
         episodes, truth = simulate(config, layouts[0], free[0], run.key)
-        source, results["simulated"] = "SIMULATED paths (set data=FILE for your own)", (dims, truth)
+        source, maps["simulated"] = "SIMULATED paths (set data=FILE for your own)", truth
     ends = np.array(config.until, int) - config.origin
     if np.any((ends < 0) | (ends >= free[0].size)):
         raise ValueError(f"until must list cells from {config.origin} to {config.origin + free[0].size - 1}")
@@ -133,7 +119,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         raise ValueError(f"{error}; check the settings origin, row, column, episode and bump") from None
 
     run.say("inferring the goal from all paths, then from each half to score the other")
-    options: dict[str, Any] = {"discount": config.discount, "regularization": config.regularization}
+    options = config.pick("discount", "regularization")
     fit = infer_goal(episodes, layouts, **options)
     half = np.asarray(episodes.subject if episodes.n_subjects > 1 else np.arange(len(episodes))) % 2
     steps, held_out, failures = np.asarray(episodes.mask).sum(1), np.full(len(episodes), np.nan), 0
@@ -143,29 +129,19 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         failures += not other.converged
     states = np.asarray(episodes.states)
     scores = {"steps": steps, "held_out": held_out, "random_walk": np.sum(guessed, 1)}
-    return (
-        results.assign(
-            {name: ("subject", np.bincount(episodes.subject, values)) for name, values in scores.items()},
-        )
-        .assign(
-            grid=(dims, np.where(free.any(0), Cell.FREE, Cell.WALL).astype(np.int8)),
-            weight=(dims, np.reshape(fit.weights, free.shape[1:])),
-            visits=(dims, np.bincount(states[states >= 0], minlength=free[0].size).reshape(free.shape[1:])),
-            dropped=("subject", dropped_by_subject(episodes)),
-            log_likelihood=float(fit.log_likelihood),
-            status=status_names(fit.status)[0],
-            held_out_failures=failures,
-            source=describe(episodes, source, "moves"),
-        )
-        .assign_coords(
-            row=np.arange(free.shape[1]) + config.origin,
-            column=np.arange(free.shape[2]) + config.origin,
-            subject=label_names(episodes, "subject"),
-        )
-    )
+    maps["grid"], maps["weight"] = np.where(free.any(0), Cell.FREE, Cell.WALL).astype(np.int8), fit.weights
+    maps["visits"] = np.bincount(states[states >= 0], minlength=free[0].size)
+    results = by_subject(episodes, describe(episodes, source, "moves"))
+    results["row"], results["column"] = (np.arange(size) + config.origin for size in free.shape[1:])
+    for name, values in scores.items():
+        results[name] = "subject", np.bincount(episodes.subject, values)
+    for name, values in maps.items():
+        results[name] = ("row", "column"), np.reshape(values, free.shape[1:])
+    status = status_names(fit.status)[0]
+    return results.assign(log_likelihood=float(fit.log_likelihood), status=status, held_out_failures=failures)
 
 
-def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
+def tables(results: xr.Dataset) -> Tables:
     names = [name for name in ("weight", "simulated", "visits", "grid") if name in results]
     cells = results[names].to_dataframe(["row", "column"]).reset_index()
     cells.insert(0, "cell", cells.index + results["row"].values[0])
@@ -175,11 +151,11 @@ def tables(results: xr.Dataset) -> dict[str, pd.DataFrame]:
     return {"weights": cells.reset_index(drop=True), "subjects": subjects.rename(columns=scores)}
 
 
-def figures(results: xr.Dataset) -> dict[str, Figure]:
-    panels = {"simulated": "Simulated goal", "visits": "Where subjects were", "weight": "Inferred goal"}
-    panels = {name: title for name, title in panels.items() if name in results}
-    figure, grid = Figure((4.2 * len(panels), 3.8), layout="constrained"), results["grid"].values
-    for ax, (name, title) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+def figures(results: xr.Dataset) -> Figures:
+    titles = {"simulated": "Simulated goal", "visits": "Where subjects were", "weight": "Inferred goal"}
+    titles = {name: title for name, title in titles.items() if name in results}
+    (figure, axes), grid = panels((4.2 * len(titles), 3.8), 1, len(titles)), results["grid"].values
+    for ax, (name, title) in zip(axes, titles.items(), strict=True):
         values = results[name].values[grid != Cell.WALL]
         signed = {"cmap": "RdBu_r", "vmin": -np.abs(values).max(), "vmax": np.abs(values).max()}
         label, options = ("visits", {}) if name == "visits" else ("weight (nats a visit)", signed)

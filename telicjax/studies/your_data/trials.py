@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import xarray as xr
 
 from telicjax.io.tables.labels import show
 from telicjax.studies.runtime.study import File, StudyConfig
@@ -40,22 +41,16 @@ class ChoiceConfig(TableConfig, frozen=True, kw_only=True):
             raise ValueError("the settings action and reward must each name a column")
 
 
-def named_columns(config: TableConfig, *roles: str) -> dict[str, Any]:
-    """The column of each role that has one."""
-    return {role: getattr(config, role) for role in roles if getattr(config, role)}
+def given_settings(config: TableConfig, *names: str) -> dict[str, Any]:
+    """Those of the settings that are not empty."""
+    return {name: value for name, value in config.pick(*names).items() if value}
 
 
 def load_choices(config: ChoiceConfig) -> tuple[Episodes, str]:
     """The config's table, and a few sentences that say how it was read."""
-    columns = named_columns(config, "subject", "condition", "block", "trial", "state", "action", "reward")
-    episodes = Episodes.from_table(
-        config.data,
-        **columns,
-        where=config.where or None,
-        missing=config.missing,
-        state_labels=config.state_labels or None,
-        action_labels=config.action_labels or None,
-    )
+    columns = given_settings(config, "subject", "condition", "block", "trial", "state", "action", "reward")
+    options = given_settings(config, "where", "state_labels", "action_labels")
+    episodes = Episodes.from_table(config.data, **columns, **options, missing=config.missing)
     rewards = np.asarray(episodes.rewards)[np.asarray(episodes.mask)]
     used = ", ".join(f"{role} = {name!r}" for role, name in columns.items())
     return episodes, (
@@ -72,11 +67,13 @@ def describe(episodes: Episodes, source: str, unit: str = "trials") -> str:
     )
 
 
+def by_subject(episodes: Episodes, source: str) -> xr.Dataset:
+    """What each such study's results hold: the subjects, their missed trials, and the `source` sentence."""
+    dropped = np.bincount(episodes.subject, episodes.dropped, episodes.n_subjects).astype(int)
+    subjects = label_names(episodes, "subject")
+    return xr.Dataset({"dropped": ("subject", dropped), "source": source}, {"subject": subjects})
+
+
 def label_names(episodes: Episodes, role: str) -> list[str]:
     """The labels of a role as text, which a results file can hold whatever their kinds."""
     return [str(label) for label in getattr(episodes.labels, role) or range(episodes.count(role))]
-
-
-def dropped_by_subject(episodes: Episodes) -> np.ndarray:
-    """How many trials each subject missed."""
-    return np.bincount(episodes.subject, episodes.dropped, episodes.n_subjects).astype(int)

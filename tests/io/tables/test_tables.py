@@ -24,7 +24,7 @@ def file(tmp_path):
 
 
 def read(source, missing=None, **labels):
-    return read_trials(source, COLUMNS, missing=missing, labels=labels)
+    return read_trials(source, COLUMNS, missing, labels)
 
 
 def quoted(text):
@@ -193,6 +193,26 @@ def test_jspsych_screens_are_left_out_by_where_and_never_add_an_action(file):
     assert picked.actions.tolist() == [[0, -1, 1]] and picked.dropped.tolist() == [1]
     whole = tx.Episodes.from_table(file(JSPSYCH), **columns)
     assert whole.labels.action == ("f", "j") and whole.actions.tolist() == [[-1, -1, 0, -1, -1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "actions"),
+    [
+        ("a,1,1,x,0 a,,2,wait, a,,3,wait, a,1,4,x,1 a,,end,wait,", [[0, 1]]),
+        ("a,1,1,x,0 a,1,2,wait, a,1,4,wait, a,1,5,x,1", [[0, -1, 1]]),
+        ("a,1,5,x,1 a,1,4,wait, a,1,1,x,0 a,1,2,wait, a,1,2,rate,", [[0, -1, 1]]),
+        ("a,1,1,x,0 a,1,3,x,1 b,1,1,x,0 b,1,2,wait, b,1,3,x,1", [[0, -1, 1], [0, 1, -1]]),
+        ("a,1,1,x,0 a,1,3,x,1 a,2,1,x,0 a,2,2,wait, a,2,3,x,1", [[0, -1, 1], [0, 1, -1]]),
+        ("a,1,1,practice,0 a,1,2,practice,0 a,1,1,x,0 a,1,3,x,1", [[0, -1, 1]]),
+    ],
+    ids=["screens", "a true gap", "shuffled", "another subject's", "another block's", "numbered apart"],
+)
+def test_rows_that_where_removes_are_not_missed_trials_but_true_gaps_are(file, rows, actions):
+    text = "\n".join(["who,block,number,task,key", *rows.split()])
+    columns = {"subject": "who", "block": "block", "trial": "number", "action": "key"}
+    episodes = tx.Episodes.from_table(file(text), **columns, where={"task": "x"})
+    assert episodes.actions.tolist() == actions
+    assert episodes.dropped.tolist() == [row[:2].count(-1) for row in actions]
 
 
 @pytest.mark.parametrize(
