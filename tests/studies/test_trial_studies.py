@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from telicjax.studies.runtime.config import load_config
 from telicjax.studies.runtime.runner import run_study
 from telicjax.studies.your_data import complexity, fit, infer_goal
 
@@ -86,3 +87,12 @@ def test_the_best_state_can_be_attained_where_rewards_are_random(tmp_path):
     assert "4 episodes, 2,400 trials used and 0 dropped" in source
     assert float(method.split("at least ")[1].split()[0]) == pytest.approx(0.8 * 0.6, abs=0.04)
     assert results["distance"].median() == 0 and results["unsolved"] == 0
+
+
+def test_paths_by_row_and_column_skip_the_screens_that_where_removes(tmp_path):
+    rows = ["who,n,task,y,x", "a,1,move,0,0", "a,2,wait,-,-", "a,3,move,0,1", "a,5,move,1,1"]
+    (tmp_path / "paths.csv").write_text("\n".join(rows))
+    settings = {"data": tmp_path / "paths.csv", "map": "unread", "where": {"task": "move"}, "origin": 0}
+    settings |= {"subject": "who", "episode": "", "trial": "n", "row": "y", "column": "x"}
+    paths = infer_goal.load_paths(load_config("infer-goal", settings).config, (2, 2))
+    assert paths.states.tolist() == [[0, 1, -1, 3]]
