@@ -19,7 +19,8 @@ import numpy as np
 import telicjax as tx
 from experiments.benchmarks import relevance_peers as peers
 from experiments.benchmarks.harness import Row, Timing, measure, measure_once
-from telicjax.relevance.solver.runs import habits
+from telicjax.mdp.process import Process
+from telicjax.relevance.solver.runs import start_noise
 
 UNEVEN_ROOMS = Path(__file__).parents[2] / "tests" / "data" / "uneven-six-rooms.txt"
 KEY = jax.random.key
@@ -42,15 +43,16 @@ def status(result):
 
 
 def against_mirror_descent(world, betas, max_seconds):
-    """Both start from the same habits. The baseline stops within 0.01% of our excess, or by our own rule."""
+    """Both start from the same noise. The baseline stops within 0.01% of our excess, or by our own rule."""
     tasks = navigation(world)
-    successors, habit = np.asarray(world.environment.successors[..., 0]), habits(tasks, 1, None)[0, ..., 0]
+    successors = np.asarray(world.environment.successors[..., 0])
+    noise = start_noise(Process.of(tasks), None)[0, ..., 0]
     for alpha in (0, 0.5):
         for beta in betas:
             ours = measure(functools.partial(tx.relevant_information, tasks, beta=beta, alpha=alpha))
             least, excess = float(ours.result.lagrangian), float(ours.result.excess)
             stops = {"target": least + 1e-4 * excess, "tolerance": 1e-6 * excess, "max_seconds": max_seconds}
-            history = peers.mirror_descent(successors, alpha, beta, habit, **stops)
+            history = peers.mirror_descent(successors, alpha, beta, noise, **stops)
             seconds, reached = history[-1]
             near = next((step.seconds for step in history if step.lagrangian <= least + 1e-2 * excess), None)
             accuracy = f"peer's excess {(reached - least) / excess:+.2%} from ours"

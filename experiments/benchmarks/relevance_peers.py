@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     lagrangian: float
 
 
-def mirror_descent(successors, alpha, beta, habit, *, target, tolerance, max_seconds):
+def mirror_descent(successors, alpha, beta, noise, *, target, tolerance, max_seconds):
     """Mirror descent with backtracking, until it reaches `target` or a step gains less than `tolerance`."""
     start = time.perf_counter()
     evaluator = SparseEvaluator(successors)
@@ -55,7 +55,7 @@ def mirror_descent(successors, alpha, beta, habit, *, target, tolerance, max_sec
         prior = alpha * by_goal + (1 - alpha) * by_state
         return (probs * (log_probs - prior)).sum(0).mean() - beta * values.mean(), factors, values, prior
 
-    log_probs = log_softmax(habit[:, None, evaluator.order] + 0 * active)
+    log_probs = log_softmax(noise[:, None, evaluator.order] + 0 * active)
     lagrangian, factors, values, prior = evaluate(log_probs)
     rate, history = 1.0, []
     while time.perf_counter() - start < max_seconds:

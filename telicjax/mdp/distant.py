@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from telicjax.core.arrays import gather
 from telicjax.core.status import verdict
 from telicjax.mdp.process import Process, add_up, max_actions
-from telicjax.numerics.loop import converge
+from telicjax.numerics.loop import choose, converge
 
 _SWEEPS = 8
 _ZERO = -(2**30)
@@ -29,9 +29,8 @@ class _Wide(NamedTuple):
 
     def normalized(self) -> Self:
         size, shift = jnp.frexp(self.size)
-        return type(self)(
-            self.value * _power(-shift, size), size, jnp.where(size > 0, self.exponent + shift, _ZERO)
-        )
+        exponent = jnp.where(size > 0, self.exponent + shift, _ZERO)
+        return type(self)(self.value * _power(-shift, size), size, exponent)
 
     def at(self, exponent: Array, weight: Array | float = 1.0) -> tuple[Array, Array]:
         """The value and the size in units of `2^exponent`; they saturate far beyond where it matters."""
@@ -56,9 +55,9 @@ def discounted_ties(process: Process, tied: Bool[Array, "A S G"]) -> Bool[Array,
     return jnp.any(tied.sum(0) > 1, 0) & ~jnp.any(tied & (process.leaving == 0)[..., None], (0, 1))
 
 
-def break_ties(process: Process, values: Float[Array, "S G"], lacking: Float[Array, "A S G"]) -> Array:
-    """The shortfalls, now positive for each tied action that a distant reward shows to be worse."""
-    limits, tied = jnp.finfo(values.dtype), process.allowed & (lacking == 0)
+def break_ties(process: Process, values: Float[Array, "S G"], gaps: Float[Array, "A S G"]) -> Array:
+    """The action gaps, now positive for each tied action that a distant reward shows to be worse."""
+    limits, tied = jnp.finfo(values.dtype), process.allowed & (gaps == 0)
     goals = discounted_ties(process, tied)
     active = process.active & goals[None]
     baseline, rewards = _relative_to_staying(process, tied, active)
@@ -73,7 +72,7 @@ def break_ties(process: Process, values: Float[Array, "S G"], lacking: Float[Arr
         outcomes = (process.flow, process.successors)
         own = jnp.maximum(rewards.exponent, add_up(exponent, *outcomes, combine=jnp.maximum))
         sums = add_up(lambda flow, to: onward(to).at(own, flow[..., None]), *outcomes)
-        each = _Wide(*map(jnp.add, sums, rewards.at(own)), own)
+        each = _Wide._make((*map(jnp.add, sums, rewards.at(own)), own))
         # The best action is the largest positive one, or else the smallest.
         largest = max_actions(jnp.where(tied & (each.value > 0), own, _ZERO))
         shared = jnp.where(largest > _ZERO, largest, -max_actions(jnp.where(tied, -own, _ZERO)))
@@ -92,9 +91,8 @@ def break_ties(process: Process, values: Float[Array, "S G"], lacking: Float[Arr
     def step(state: tuple[_Wide, Array]) -> tuple[tuple[_Wide, Array], Array, Array]:
         new = jax.lax.fori_loop(0, _SWEEPS, sweep, state[0])
         value, size = state[0].at(new.exponent)
-        settled = jnp.all(
-            (jnp.abs(new.value - value) <= limits.eps * new.size) & (size <= 1.25 * new.size), 0
-        )
+        unchanged = jnp.abs(new.value - value) <= limits.eps * new.size
+        settled = jnp.all(unchanged & (size <= 1.25 * new.size), 0)
         return (new, settled), jnp.zeros((), values.dtype), verdict(settled.all())
 
     # Starting from the values that have digits to spare saves iterating over a long horizon.
@@ -106,21 +104,19 @@ def break_ties(process: Process, values: Float[Array, "S G"], lacking: Float[Arr
     best, best_size = best_of(value, size)
     gap = best[None] - value
     worse = tied & (active & settled[None])[None] & (gap > 8 * limits.eps * (size + best_size[None]))
-    return jnp.where(worse, jnp.maximum(gap * _power(exponent, gap)[None], limits.tiny), lacking)
+    return jnp.where(worse, jnp.maximum(gap * _power(exponent, gap)[None], limits.tiny), gaps)
 
 
 def _relative_to_staying(process: Process, tied: Array, active: Array) -> tuple[Array, _Wide]:
     """The value of earning each state's reward for ever, and the rewards with that as their potential."""
     staying = process.rewards / process.leaving[..., None]
-    baseline = jnp.where(active, max_actions(jnp.where(tied, staying, -jnp.inf)), 0)
+    baseline = jnp.where(active, max_actions(staying, tied), 0)
 
-    def term(weight: Array, other: Array) -> tuple[Array, Array]:
+    def term(weight: Array, other: Array) -> tuple:
         change, size = other - baseline[None], jnp.abs(other) + jnp.abs(baseline)[None]
         # Equal rewards, averaged over different outcomes, come out a few ulps apart.
         counts = tied & active[None] & (jnp.abs(change) > 2 * jnp.finfo(other.dtype).eps * size)
-        return jnp.where(counts, weight[..., None] * change, 0), jnp.where(
-            counts, weight[..., None] * size, 0
-        )
+        return choose(counts, (weight[..., None] * change, weight[..., None] * size), (0, 0))
 
     onward = add_up(lambda flow, to: term(flow, gather(baseline, to)), process.flow, process.successors)
     return baseline, _wide(*map(jnp.add, term(process.leaving, staying), onward))

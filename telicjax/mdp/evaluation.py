@@ -1,5 +1,6 @@
 """Policy evaluation: values and expected visits for all goals, from one factorization."""
 
+import functools
 from typing import Self
 
 import equinox as eqx
@@ -75,41 +76,32 @@ class Chain(eqx.Module):
 
     def values(self, rewards: Float[Array, "S G"]) -> Float[Array, "S G"]:
         """The expected discounted sum of rewards from each state; NaN if an iterative solve fails."""
-        plan, factors = self.links.plan, self.factors
-        if plan and factors is not None:
-            return jax.lax.custom_linear_solve(
-                self._apply,
-                rewards,
-                lambda _, rhs: substitute(plan, factors, rhs, transposed=False),
-                lambda _, rhs: substitute(plan, factors, rhs, transposed=True),
-            )
-        return jax.lax.custom_linear_solve(self._apply, rewards, self._iterate, self._iterate)
+        solve, transpose = (functools.partial(self._solve, transposed=flag) for flag in (False, True))
+        return jax.lax.custom_linear_solve(self._apply, rewards, solve, transpose)
 
     def visits(self, weights: Float[Array, "S G"]) -> Float[Array, "S G"]:
         """The expected discounted number of visits to each state, from starts with these weights."""
         return jax.linear_transpose(self.values, weights)(weights)[0]
 
     def _apply(self, x: Array) -> Array:
-        return self.leaving * x + add_up(
-            lambda p, to: p * (x - gather(x, to)), self.moving, self.links.neighbours
-        )
+        moved = add_up(lambda p, to: p * (x - gather(x, to)), self.moving, self.links.neighbours)
+        return self.leaving * x + moved
 
-    def _iterate(self, apply: Operator, rhs: Array) -> Array:
+    def _solve(self, apply: Operator, rhs: Array, *, transposed: bool) -> Array:
+        if (plan := self.links.plan) and self.factors is not None:
+            return substitute(plan, self.factors, rhs, transposed=transposed)
         diagonal = self.leaving + self.moving.sum(0)
 
         def sweeps(b: Array) -> Array:
-            return jax.lax.fori_loop(
-                0, _SWEEPS, lambda _, x: x + (b - apply(x)) / diagonal, jnp.zeros_like(b)
-            )
+            start = jnp.zeros_like(b)
+            return jax.lax.fori_loop(0, _SWEEPS, lambda _, x: x + (b - apply(x)) / diagonal, start)
 
         return stabilized_biconjugate_gradients(apply, rhs, precondition=sweeps, axis=0)
 
 
-def evaluate(
-    process: Process, links: Links, probs: Float[Array, "A S G"]
-) -> tuple[Chain, Float[Array, "S G"]]:
-    """A policy's chain and its values."""
-    chain = Chain(process, links, probs)
+def evaluate(process: Process, links: Links | None, probs: Float[Array, "A S G"]) -> tuple[Chain, Array]:
+    """A policy's chain and its values. Loops pass the `links`, so as not to merge them in every step."""
+    chain = Chain(process, links or Links.of(process), probs)
     return chain, chain.values(jnp.where(process.active, sum_actions(probs * process.rewards), 0))
 
 

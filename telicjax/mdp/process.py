@@ -25,6 +25,7 @@ class Process(eqx.Module):
         leaving: the rest of each action's probability, lost to the discount or to the episode's end.
         rewards: expected rewards.
         weights: `p(g, s)`.
+        solvable: the pairs that have a finite value.
         active: the pairs that are solvable and not terminal. All others have value 0 here.
         allowed: the actions that a policy may take.
         graph: the sparsity pattern, if known.
@@ -35,6 +36,7 @@ class Process(eqx.Module):
     leaving: Float[Array, "A S"]
     rewards: Float[Array, "#A #S #G"]
     weights: Float[Array, "S G"]
+    solvable: Bool[Array, "S G"]
     active: Bool[Array, "S G"]
     allowed: Bool[Array, "A S G"]
     graph: Graph | None = eqx.field(static=True)
@@ -42,8 +44,6 @@ class Process(eqx.Module):
     @classmethod
     def of(cls, tasks: TaskFamily) -> Self:
         """From the public layout."""
-        # Otherwise XLA spends seconds folding constants whenever a jitted function closes over the tasks.
-        tasks = jax.lax.optimization_barrier(tasks)
         environment, dtype = tasks.environment, tasks.rewards.dtype
         probs = normalize(environment.probs.astype(dtype))
         ending = jnp.sum(jnp.where(environment.done, probs, 0), -1)
@@ -53,10 +53,15 @@ class Process(eqx.Module):
             (1 - tasks.discount + tasks.discount * ending).T,
             tasks.rewards.T,
             normalize(tasks.weights, None).T,
+            tasks.solvable.T,
             (tasks.solvable & ~tasks.terminal).T,
             tasks.allowed.T,
             tasks.graph,
         )
+
+    def public(self, values: Float[Array, "S G"]) -> Float[Array, "G S"]:
+        """Values in the public layout, with `-inf` where the pair is unsolvable."""
+        return jnp.where(self.solvable, values, -jnp.inf).T
 
     def action_values(
         self, values: Float[Array, "S G"], offset: Float[Array, "1 G"] | None = None
@@ -96,14 +101,12 @@ def sum_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
     return fold(jnp.add, x)
 
 
-def max_actions(x: Float[Array, "A ..."]) -> Float[Array, "..."]:
-    """The maximum over the first axis."""
-    return fold(jnp.maximum, x)
+def max_actions(x: Float[Array, "A ..."], among: Bool[Array, "A ..."] | None = None) -> Float[Array, "..."]:
+    """The maximum over the first axis, or over the marked actions."""
+    return fold(jnp.maximum, x if among is None else jnp.where(among, x, -jnp.inf))
 
 
-def sum_over_goals_and_states(
-    x: Float[Array, "A S G"],
-) -> tuple[Float[Array, "A S 1"], Float[Array, "A 1 G"]]:
+def sum_goals_and_states(x: Float[Array, "A S G"]) -> tuple[Float[Array, "A S 1"], Float[Array, "A 1 G"]]:
     """Both sums, as matrix products: on a CPU, reducing a broadcast is several times slower."""
     actions, states, goals = x.shape
     return matmul(x, jnp.ones(goals, x.dtype))[..., None], matmul(jnp.ones((actions, 1, states), x.dtype), x)
@@ -127,10 +130,10 @@ def centre(x: Float[Array, "A ..."], probs: Float[Array, "A ..."]) -> Float[Arra
     return x - mean_action(x, probs)[None]
 
 
-def shortfall(process: Process, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:
+def action_gaps(process: Process, values: Float[Array, "S G"]) -> Float[Array, "A S G"]:
     """How much each allowed action's value falls short of the best one's; ties within rounding give 0."""
     action_values = process.action_values(values)
-    best = max_actions(jnp.where(process.allowed, action_values, -jnp.inf))[None]
+    best = max_actions(action_values, process.allowed)[None]
     rounding = float(jnp.finfo(values.dtype).eps) ** 0.8 * (jnp.abs(best) + jnp.abs(process.rewards))
     return beyond_rounding(jnp.where(process.allowed, best - action_values, 0), rounding)
 

@@ -1,22 +1,22 @@
 """What any given policy takes in information and earns in utility."""
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.checks import as_setting, require_shape
+from telicjax.core.checks import as_setting
 from telicjax.core.information import conditional_information, non_negative
 from telicjax.core.logspace import safe_divide, weighted
+from telicjax.core.printing import AbstractSummary
 from telicjax.core.sharding import jit
 from telicjax.mdp.evaluation import Chain, Links, endless_value
-from telicjax.mdp.process import Process, log_softmax, max_actions, sum_actions
+from telicjax.mdp.process import Process, sum_actions
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.inputs import require_policy, require_trade_off, restrict_policy
 from telicjax.relevance.solver.objective import information_terms
-from telicjax.relevance.solver.request import require_trade_off
-from telicjax.worlds.tasks import TaskFamily, require_tasks
+from telicjax.worlds.tasks import TaskFamily
 
 
-class PolicyInformation(eqx.Module):
+class PolicyInformation(AbstractSummary):
     """A policy's information, in nats, under `p(g, s)`.
 
     Attributes:
@@ -25,6 +25,12 @@ class PolicyInformation(eqx.Module):
         by_state: `I(G;A|s)` in each state, and 0 in one of no weight.
         by_goal: `I(S;A|g)` for each goal, and 0 for one of no weight.
         synergy: `I(S;A|G) - I(S;A)`, what knowing the goal adds to what the state says of the action.
+
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
+        >>> policy = tx.TabularPolicy.from_probs(np.eye(4)[[[3, 3, 3], [1, 1, 1]]])  # west, east
+        >>> round(float(tx.policy_information(policy, tasks).by_state[1]), 3)  # ln 2
+        0.693
     """
 
     state_information: Float[Array, ""]
@@ -37,33 +43,50 @@ class PolicyInformation(eqx.Module):
 def lagrangian(
     policy: TabularPolicy, tasks: TaskFamily, *, beta: ArrayLike, alpha: ArrayLike = 0.0
 ) -> Float[Array, ""]:
-    """`α I(S;A|G) + (1 - α) I(G;A|S) - β E[V]` in nats; at infinite beta, the information alone.
+    """`α I(S;A|G) + (1 - α) I(G;A|S) - β E[V]` in nats (van Dijk and Polani, Eq. B.7).
 
-    The policy, `[G, S, A]` or `[S, A]`, is renormalized over the allowed actions. One that pays for ever
-    gives `+inf`, and traced bad input NaN.
+    At infinite beta it is the information alone. The policy, `[G, S, A]` or `[S, A]`, is renormalized over
+    the allowed actions. One that pays for ever gives `+inf`, and traced bad input NaN.
+
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
+        >>> round(float(tx.lagrangian(tx.TabularPolicy.uniform(3, 4), tasks, beta=0.3)), 3)  # 20 / 3 steps
+        2.0
     """
-    require_shape("beta", beta, ())
-    require_shape("alpha", alpha, ())
-    valid = require_trade_off(tasks, beta, alpha)
-    price, share = (as_setting(value, tasks.rewards.dtype) for value in (beta, alpha))
+    beta, alpha, valid = require_trade_off(tasks, beta, alpha)
     require_policy("policy", policy, tasks)
-    return _lagrangian(policy, tasks, price, share, as_setting(valid, bool))
+    return _lagrangian(policy, tasks, beta, alpha, as_setting(valid, bool))
 
 
 @jit
 def policy_values(policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "G S"]:
-    """`V(g, s)` of the policy renormalized over the allowed actions.
+    """`V(g, s) = Σ_a π(a|s, g) (r(g, s, a) + γ E[V(g, s')])` (van Dijk and Polani, Eq. 1, where `γ = 1`).
 
-    It is `-inf` where the policy pays for ever or the pair is unsolvable.
+    The policy is renormalized over the allowed actions. A value is `-inf` where the policy pays for ever or
+    the pair is unsolvable.
+
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
+        >>> tx.policy_values(tx.TabularPolicy.uniform(3, 4), tasks)[0, 1:].round().tolist()
+        [-8.0, -12.0]
     """
     process, log_probs, stuck = restrict_policy(policy, tasks)
-    values = jnp.where(tasks.solvable, _values(process, log_probs, stuck).T, -jnp.inf)
+    values = process.public(_values(process, log_probs, stuck))
     return jnp.where(tasks.valid() & policy.valid(), values, jnp.nan)
 
 
 @jit
 def policy_information(policy: TabularPolicy, tasks: TaskFamily) -> PolicyInformation:
-    """The information of the policy renormalized over the allowed actions: in all, by state and by goal."""
+    """`I(S;A|G) = E[log π(a|s, g) / p(a|g)]` and `I(G;A|S) = E[log π(a|s, g) / p(a|s)]`, and their parts.
+
+    The policy is renormalized over the allowed actions.
+
+    Examples:
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
+        >>> policy = tx.TabularPolicy.from_probs(np.eye(4)[[[3, 3, 3], [1, 1, 1]]])  # west, east
+        >>> round(float(tx.policy_information(policy, tasks).goal_information), 3)  # ln 2
+        0.693
+    """
     process, log_probs, _ = restrict_policy(policy, tasks)
     weights = jnp.where(tasks.valid() & policy.valid(), process.weights, jnp.nan)
     state, goal = (weights * term for term in information_terms(weights, log_probs))
@@ -71,29 +94,6 @@ def policy_information(policy: TabularPolicy, tasks: TaskFamily) -> PolicyInform
     by_state, by_goal = safe_divide(goal.sum(1), weights.sum(1)), safe_divide(state.sum(0), weights.sum(0))
     informations = map(non_negative, (state.sum(), goal.sum(), by_state, by_goal))
     return PolicyInformation(*informations, synergy=state.sum() - blind)
-
-
-def goal_last_logits(name: str, policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "A S G"]:
-    """A policy's logits in the solvers' layout."""
-    require_policy(name, policy, tasks)
-    return jnp.broadcast_to(policy.logits.astype(tasks.rewards.dtype), tasks.allowed.shape).T
-
-
-def require_policy(name: str, policy: TabularPolicy, tasks: TaskFamily) -> None:
-    """Raise unless the argument is a table that fits the tasks."""
-    require_tasks(tasks)
-    if not isinstance(policy, TabularPolicy):
-        raise ValueError(
-            f"{name} must be a TabularPolicy, such as result.policy, not {type(policy).__name__}"
-        )
-    require_shape(name, policy.logits, tasks.allowed.shape, tasks.allowed.shape[1:])
-
-
-def restrict_policy(policy: TabularPolicy, tasks: TaskFamily) -> tuple[Process, Array, Array]:
-    """The process, the policy's log-probabilities, and the pairs where it takes no allowed action at all."""
-    logits, process = goal_last_logits("policy", policy, tasks), Process.of(tasks)
-    stuck = max_actions(jnp.where(process.allowed, logits, -jnp.inf)) == -jnp.inf
-    return process, log_softmax(jnp.where(stuck[None], 0, logits), process.allowed), stuck & process.active
 
 
 def _values(process: Process, log_probs: Array, stuck: Array) -> Array:
@@ -110,9 +110,6 @@ def _lagrangian(policy: TabularPolicy, tasks: TaskFamily, beta: Array, alpha: Ar
     information = non_negative(jnp.sum(process.weights * (alpha * state + (1 - alpha) * goal)))
     utility = jnp.sum(weighted(process.weights, _values(process, log_probs, stuck)))
     price, endless = jnp.where(jnp.isinf(beta), 0, beta), jnp.isinf(utility)
-    total = jnp.where(
-        endless & (price > 0),
-        -jnp.sign(utility) * jnp.inf,
-        information - price * jnp.where(endless, 0, utility),
-    )
+    total = information - price * jnp.where(endless, 0, utility)
+    total = jnp.where(endless & (price > 0), -jnp.sign(utility) * jnp.inf, total)
     return total * jnp.where(valid & tasks.valid() & policy.valid(), 1, jnp.nan).astype(total.dtype)

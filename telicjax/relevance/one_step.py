@@ -1,5 +1,7 @@
 """The reward–complexity frontier of a one-step choice, where utilities do not depend on the policy."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status
 from telicjax.numerics.implicit import OnFailure, Rule, implicit
 from telicjax.numerics.linear.dense import solve_dense
+from telicjax.numerics.settings import Settings
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.solver.blahut import best_marginal, growth
 
@@ -25,11 +28,18 @@ class OneStepFrontier(AbstractResult):
         policy: `π(a|s) ∝ p(a) exp(β Q(s, a))`, with logits `[B, S, A]`.
         information: `I(S;A)`, in nats.
         utility: `E[Q]`.
+
+    Examples:
+        >>> np.round(tx.one_step_frontier([0.75, 0.25], np.eye(2), [0, np.inf]).information.tolist(), 3)
+        array([0.   , 0.562])
     """
 
     policy: TabularPolicy
     information: Float[Array, " B"]
     utility: Float[Array, " B"]
+    _advice: ClassVar[dict[Status, str]] = dict.fromkeys(
+        (Status.STEP_LIMIT, Status.NO_PROGRESS), "The gap stays open. Use float64 (JAX_ENABLE_X64=1)."
+    )
 
 
 def one_step_frontier(
@@ -39,12 +49,13 @@ def one_step_frontier(
     *,
     on_failure: OnFailure = "nan",
 ) -> OneStepFrontier:
-    """The best mean reward for each amount of information, given `p(s)` and `Q(s, a)`.
+    """Minimize `I(S;A) - β E[Q]` at each beta, given `p(s)` and `Q(s, a)`, by Blahut–Arimoto.
 
     Betas run from 0, which gives the best single action, to infinity.
 
-    >>> one_step_frontier([0.75, 0.25], [[1, 0], [0, 1]], [0, float("inf")]).utility.round(2).tolist()
-    [0.75, 1.0]
+    Examples:
+        >>> tx.one_step_frontier([0.75, 0.25], np.eye(2), [0, np.inf]).utility.round(2).tolist()
+        [0.75, 1.0]
     """
     state_probs, action_values = as_float(state_probs), as_float(action_values)
     require_shape("state_probs", state_probs, ("S",))
@@ -54,36 +65,30 @@ def one_step_frontier(
     dtype = jnp.result_type(state_probs, action_values)
     betas = as_float(betas).astype(dtype)
     require_within("betas", betas, 0, np.inf)
-    return _frontier(
-        state_probs.astype(dtype), action_values.astype(dtype), betas, jnp.asarray(valid), on_failure
-    )
+    settings = Settings.of(None, _MAX_STEPS, on_failure, valid=valid)
+    return _frontier(state_probs.astype(dtype), action_values.astype(dtype), betas, settings)
 
 
 _Args = tuple[Array, Array, Array]
 
 
 @jit
-def _frontier(
-    state_probs: Array, action_values: Array, betas: Array, valid: Array, on_failure: OnFailure
-) -> OneStepFrontier:
+def _frontier(state_probs: Array, action_values: Array, betas: Array, settings: Settings) -> OneStepFrontier:
+    limits = jnp.finfo(betas.dtype)
+
     def solve(beta: Array) -> OneStepFrontier:
         args = (normalize(state_probs), action_values, beta)
         kernel = jnp.exp(_log_kernel(args))
-        marginal, status, residual, steps = best_marginal(args[0], kernel, _MAX_STEPS, valid & (beta >= 0))
+        marginal, status, residual, steps = best_marginal(args[0], kernel, settings.only_if(beta >= 0))
         # As beta falls to 0 the marginal gathers on the best action, which the gap becomes too small to show.
         means = jnp.sum(args[0][:, None] * (action_values - action_values.max(1, keepdims=True)), 0)
-        blind = jnp.maximum(
-            normalize((means == means.max()).astype(means.dtype)), jnp.finfo(means.dtype).tiny ** 0.4
-        )
-        certain = jnp.max(growth(args[0], kernel, blind)) <= 1 + 4 * jnp.finfo(means.dtype).eps
-        solution = jnp.where(
-            status == Status.INVALID_INPUT,
-            jnp.nan,
-            jnp.log(jnp.where(certain & (beta < jnp.inf), blind, marginal)),
-        )
+        blind = jnp.maximum(normalize((means == means.max()).astype(means.dtype)), limits.tiny**0.4)
+        certain = jnp.max(growth(args[0], kernel, blind)) <= 1 + 4 * limits.eps
+        marginal = jnp.where(certain & (beta < jnp.inf), blind, marginal)
+        solution = jnp.where(status == Status.INVALID_INPUT, jnp.nan, jnp.log(marginal))
         rule = Rule(_gradient, solve_dense, _read)
         log_probs, information, utility = implicit(
-            rule, _read(solution, args), solution, args, status=status, on_failure=on_failure
+            rule, _read(solution, args), solution, args, status=status, on_failure=settings.on_failure
         )
         return OneStepFrontier(status, residual, steps, TabularPolicy(log_probs), information, utility)
 
@@ -92,10 +97,8 @@ def _frontier(
 
 def _log_kernel(args: _Args) -> Float[Array, "S A"]:
     _, action_values, beta = args
-    lacking = jax.lax.stop_gradient(action_values.max(1, keepdims=True)) - action_values
-    return jnp.where(
-        jnp.isinf(beta) & (lacking > 0), -jnp.inf, -jnp.where(jnp.isinf(beta), 0, beta) * lacking
-    )
+    gaps = jax.lax.stop_gradient(action_values.max(1, keepdims=True)) - action_values
+    return jnp.where(jnp.isinf(beta) & (gaps > 0), -jnp.inf, -jnp.where(jnp.isinf(beta), 0, beta) * gaps)
 
 
 def _gradient(log_marginal: Array, args: _Args) -> Array:

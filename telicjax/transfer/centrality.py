@@ -24,6 +24,6 @@ def betweenness(environment: Environment, goals: Int[ArrayLike, " G"]) -> Float[
         paths += reached
     through = np.zeros_like(paths)
     for level in range(farthest, 1, -1):
-        owed = np.divide(1 + through, paths, out=np.zeros_like(paths), where=distance == level)
-        through += (distance == level - 1) * paths * (leads_to.T @ owed)
+        dependency = np.divide(1 + through, paths, out=np.zeros_like(paths), where=distance == level)
+        through += (distance == level - 1) * paths * (leads_to.T @ dependency)
     return through.sum(1)

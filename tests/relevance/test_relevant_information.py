@@ -217,3 +217,10 @@ def test_second_derivatives_agree_with_differences_of_the_first():
     first, second = both(1.5)
     np.testing.assert_allclose(second, (both(1.501)[0] - both(1.499)[0]) / 0.002, 1e-4)
     assert second[0] == pytest.approx(-float(first[1]), 1e-6)
+
+
+def test_a_result_prints_its_information_only_if_solved():
+    tasks = family(*random_arrays(0))
+    solved, stopped = (tx.relevant_information(tasks, beta=2.0, alpha=0.4, max_steps=n) for n in (3000, 1))
+    assert f"information = {float(solved.information):.4g}, state_information" in str(solved)
+    assert "STEP_LIMIT" in str(stopped) and "max_steps" in str(stopped) and "utility" not in str(stopped)

@@ -8,16 +8,12 @@ from telicjax.core.arrays import gather
 from telicjax.numerics.linear.elimination_plan import ONE, Plan, Program
 
 
-def factorize(
-    plan: Plan, leaving: Float[Array, "S G"], moving: Float[Array, "N S G"]
-) -> Float[Array, "rows G"]:
+def factorize(plan: Plan, leaving: Float[Array, "S G"], moving: Float[Array, "N S G"]) -> Array:
     """The factors of `I - P`, from the chances to leave the system and to move to each neighbour."""
     return _run(plan.factor, [leaving, moving.reshape(-1, leaving.shape[1])], None)
 
 
-def substitute(
-    plan: Plan, factors: Float[Array, "rows G"], rhs: Float[Array, "S G"], *, transposed: bool
-) -> Float[Array, "S G"]:
+def substitute(plan: Plan, factors: Array, rhs: Float[Array, "S G"], *, transposed: bool) -> Array:
     """Solve `(I - P) x = rhs`, or its transpose."""
     program = plan.solve_transposed if transposed else plan.solve
     return gather(_run(program, [rhs], factors), program.outputs) * gather(factors, plan.factor.outputs)
@@ -35,9 +31,8 @@ def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
         source = rows if factors is None else factors
         total = gather(rows, code[0])
         for term in range(2, fields, 3):
-            total += (
-                gather(source, code[term]) * gather(source, code[term + 1]) * gather(rows, code[term + 2])
-            )
+            left, pivot = gather(source, code[term]), gather(source, code[term + 1])
+            total += left * pivot * gather(rows, code[term + 2])
         if factors is None:
             total = jnp.where(code[1][:, None] == 1, 1 / total, total)
         return (rows, total, carry[2] + width), None

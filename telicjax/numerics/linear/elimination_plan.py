@@ -77,20 +77,17 @@ def elimination_plan(graph: Graph) -> Plan | None:
 
 def _minimum_degree(neighbours: np.ndarray) -> list[tuple[int, list[int]]] | None:
     """Each state in order of elimination, with the states still adjacent to it by then."""
-    adjacent = {state: set(row) for state, row in enumerate(neighbours.tolist())}
-    for state, row in enumerate(neighbours.tolist()):
-        for other in row:
-            adjacent[other].add(state)
+    adjacent = {state: set(row) - {state} for state, row in enumerate(neighbours.tolist())}
     for state, others in adjacent.items():
-        others.discard(state)
+        for other in others:
+            adjacent[other].add(state)
     order, products = [], 0
     while adjacent:
         # A round takes many states that do not touch, so that their instructions can share batches.
         limit = min(map(len, adjacent.values())) + 1
         touched = set()
-        for _, state in sorted(
-            (len(others), state) for state, others in adjacent.items() if len(others) <= limit
-        ):
+        candidates = [(len(others), state) for state, others in adjacent.items() if len(others) <= limit]
+        for _, state in sorted(candidates):
             if state not in touched:
                 later = adjacent.pop(state)
                 touched |= later
@@ -132,9 +129,8 @@ class _Scheduler:
         terms.sort(key=self.latest)
         for end in range((len(terms) - 1) % TERMS + 1, len(terms) + 1, TERMS):
             group = terms[max(end - TERMS, 0) : end]
-            batch = self._with_room(
-                max((max(base, self.latest(group[-1])) - self.inputs) // self.width + 1, 0)
-            )
+            ready = (max(base, self.latest(group[-1])) - self.inputs) // self.width + 1
+            batch = self._with_room(max(ready, 0))
             fields = [base, invert and end == len(terms), *(row for term in group for row in term)]
             base = self.inputs + batch * self.width + len(self.batches[batch])
             self.batches[batch].append(fields + [ZERO] * (2 + 3 * TERMS - len(fields)))

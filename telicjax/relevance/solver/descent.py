@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import verdict
-from telicjax.mdp.process import centre, log_softmax, shortfall, sum_actions
+from telicjax.mdp.process import action_gaps, centre, log_softmax, sum_actions
 from telicjax.numerics.line_search import shortening, sufficient
 from telicjax.numerics.loop import Outcome, converge, when
 from telicjax.relevance.solver.curvature import preconditioner, regrowth, usual_stiffness
-from telicjax.relevance.solver.objective import Marginals, Objective, Point, Slope, slope
+from telicjax.relevance.solver.objective import Marginals, Objective, Point, Problem, Slope, slope
 
 _BACKTRACKS = 10
 _FAILURES = 3
@@ -43,15 +43,9 @@ class _Trial(NamedTuple):
     accepted: Bool[Array, ""]
 
 
-def descend(
-    objective: Objective,
-    logits: Float[Array, "A S G"],
-    tolerance: Float[Array, ""],
-    max_steps: ArrayLike,
-    valid: ArrayLike,
-) -> Outcome[Point]:
+def descend(problem: Problem, objective: Objective, logits: Array, needed: ArrayLike) -> Outcome[Point]:
     """Find a local minimum. The residual is the decrease that a full step predicts, over the excess."""
-    process = objective.process
+    process, tolerance, settings = objective.process, problem.tolerance, problem.settings
     # Below this an action costs nothing that the tolerance can see, yet it can still come back into use.
     floor = jnp.log(tolerance * jnp.finfo(logits.dtype).eps ** 0.5) - 10
     floor -= 2 * jnp.log1p(objective.beta * jnp.max(jnp.abs(process.rewards)))
@@ -79,11 +73,8 @@ def descend(
         whole = -jnp.sum(at.probs * natural * direction)
         direction = jnp.clip(direction, -_LONGEST_MOVE, _LONGEST_MOVE)
         residual = jnp.abs(whole) / scale * jnp.maximum(1, stiffness / (_CAUTION * usual))
-        log_probs, improvable = when(
-            any_free,
-            lambda kept: _act_greedily_where_free(objective, at, kept[0], floor),
-            (trial.log_probs, jnp.zeros_like(residual)),
-        )
+        kept = (trial.log_probs, jnp.zeros_like(residual))
+        log_probs, improvable = when(any_free, lambda x: _greedy_where_free(objective, at, x[0], floor), kept)
         residual += improvable / scale
         residual = when(residual <= tolerance, lambda seen: seen + regrowth(objective, at) / scale, residual)
         failures = jnp.where(trial.accepted, 0, now.failures + 1)
@@ -95,7 +86,9 @@ def descend(
     nothing, zero = jnp.zeros_like(logits), jnp.zeros((), logits.dtype)
     log_probs = jnp.where(process.allowed, jnp.maximum(log_softmax(logits, process.allowed), floor), -jnp.inf)
     start = _Search(Point.unmeasured(log_probs), nothing, nothing, zero, zero, jnp.int32(0))
-    outcome = converge(step, start, max_steps=max_steps, valid=valid, vectorized=True)
+    outcome = converge(
+        step, start, max_steps=settings.max_steps, valid=settings.valid & needed, vectorized=True
+    )
     return Outcome(outcome.state.point, *outcome[1:])
 
 
@@ -125,14 +118,14 @@ def _line_search(objective: Objective, now: _Search, floor: Array) -> _Trial:
     return jax.lax.while_loop(lambda trial: ~trial.accepted & (trial.tries < _BACKTRACKS), attempt, start)
 
 
-def _act_greedily_where_free(
+def _greedy_where_free(
     objective: Objective, at: Slope, log_probs: Array, floor: Array
 ) -> tuple[Array, Array]:
     """Policy improvement on the pairs of no weight, where information is free, and what it stands to gain."""
     process = objective.process
-    free, lacking = process.active & (process.weights == 0), shortfall(process, at.values)
-    greedy = jnp.maximum(log_softmax(jnp.zeros_like(lacking), process.allowed & (lacking == 0)), floor)
+    free, gaps = process.active & (process.weights == 0), action_gaps(process, at.values)
+    greedy = jnp.maximum(log_softmax(jnp.zeros_like(gaps), process.allowed & (gaps == 0)), floor)
     # Pairs that are never visited count as well, so that they too end up greedy.
     visits = jnp.where(free, at.visits + 1 / free.size, 0)
-    gain = objective.beta * jnp.sum(visits * sum_actions(at.probs * lacking))
+    gain = objective.beta * jnp.sum(visits * sum_actions(at.probs * gaps))
     return jnp.where(free[None] & process.allowed, greedy, log_probs), gain

@@ -12,38 +12,33 @@ from telicjax.core.logspace import normalize
 from telicjax.core.sharding import jit
 from telicjax.core.status import worst
 from telicjax.mdp.process import log_softmax, sum_actions
+from telicjax.numerics.implicit import detach
 from telicjax.numerics.loop import Outcome, choose
 from telicjax.relevance.solver.blahut import best_marginal
 from telicjax.relevance.solver.descent import descend
-from telicjax.relevance.solver.objective import Objective, Point
-from telicjax.relevance.solver.request import Request
+from telicjax.relevance.solver.objective import Point, Problem
 
 
-def solve_limit(request: Request, needed: ArrayLike) -> Outcome[Point]:
+def solve_limit(problem: Problem, needed: ArrayLike = True) -> Outcome[Point]:
     """The minimum, which is global: information is convex in the policy."""
-    alpha, needed = request.alpha, jnp.asarray(needed)
+    alpha, needed = problem.alpha, jnp.asarray(needed)
     if not is_traced(alpha):
-        return (_state_by_state if alpha == 0 else _jointly)(request, needed)
-    return choose(
-        alpha == 0, _state_by_state(request, needed & (alpha == 0)), _jointly(request, needed & (alpha != 0))
-    )
-
-
-def _objective(request: Request) -> Objective:
-    return dataclasses.replace(request.objective(jnp.full_like(request.alpha, jnp.inf)), links=None)
+        return (_state_by_state if alpha == 0 else _jointly)(problem, needed)
+    apart = alpha == 0
+    return choose(apart, _state_by_state(problem, needed & apart), _jointly(problem, needed & ~apart))
 
 
 @jit
-def _jointly(request: Request, needed: Array) -> Outcome:
-    objective = _objective(request.detached())
-    uniform = jnp.zeros(objective.process.allowed.shape, request.alpha.dtype)
-    return descend(objective, uniform, request.tolerance, request.max_steps, request.valid & needed)
+def _jointly(problem: Problem, needed: Array) -> Outcome:
+    objective = detach(problem).objective(jnp.full_like(problem.alpha, jnp.inf))
+    uniform = jnp.zeros(objective.process.allowed.shape, problem.alpha.dtype)
+    return descend(problem, dataclasses.replace(objective, links=None), uniform, needed)
 
 
 @jit
-def _state_by_state(request: Request, needed: Array) -> Outcome:
+def _state_by_state(problem: Problem, needed: Array) -> Outcome:
     """At alpha 0 each state is a problem of its own, in which goals with the same optimal actions are one."""
-    process = _objective(request.detached()).process
+    process = detach(problem).objective(jnp.full_like(problem.alpha, jnp.inf)).process
     allowed, weights = process.allowed, process.weights
     actions, _, goals = allowed.shape
     if 2**actions - 1 < goals:
@@ -53,8 +48,8 @@ def _state_by_state(request: Request, needed: Array) -> Outcome:
         kernel, axis = patterns[:, None] >> np.arange(actions)[None] & 1, None
     else:
         kernel, axis = jnp.moveaxis(allowed, 0, 2), 0
-    outcome = jax.vmap(best_marginal, (0, axis, None, None))(
-        normalize(weights), jnp.asarray(kernel, weights.dtype), request.max_steps, request.valid & needed
+    outcome = jax.vmap(best_marginal, (0, axis, None))(
+        normalize(weights), jnp.asarray(kernel, weights.dtype), problem.settings.only_if(needed)
     )
     point = Point.unmeasured(log_softmax(jnp.log(outcome.state).T[..., None], allowed))
     return Outcome(point, worst(outcome.status), jnp.max(outcome.residual), jnp.max(outcome.steps))

@@ -1,7 +1,7 @@
 """The Lagrangian `α I(S;A|G) + (1 - α) I(G;A|S) - β E[V]`, its parts and its gradient."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,10 @@ from telicjax.core.logspace import safe_divide, safe_log
 from telicjax.mdp.evaluation import Links, evaluate
 from telicjax.mdp.optimal import Optimum
 from telicjax.mdp.process import Process, mean_action, sum_actions
-from telicjax.worlds.tasks import TaskFamily
+from telicjax.numerics.loop import Outcome
+from telicjax.numerics.settings import Settings
+
+Method = Literal["descent", "self_consistent"]
 
 
 class Objective(eqx.Module):
@@ -23,19 +26,33 @@ class Objective(eqx.Module):
     alpha: Float[Array, ""]
     beta: Float[Array, ""]
 
-    @classmethod
-    def of(cls, tasks: TaskFamily, optimal: Optimum, alpha: Array, beta: Array) -> Self:
-        """With each reward replaced by minus the action's shortfall, given the optimal values.
+
+class Problem(eqx.Module):
+    """All that a solver is given besides beta and a start."""
+
+    process: Process
+    optimal: Outcome[Optimum]
+    alpha: Float[Array, ""]
+    settings: Settings
+    method: Method = eqx.field(static=True)
+
+    @property
+    def tolerance(self) -> Float[Array, ""]:
+        """In the tasks' precision."""
+        return self.settings.tolerance_in(self.alpha.dtype, 1e-6, 1e-16)
+
+    def objective(self, beta: Float[Array, ""]) -> Objective:
+        """The Lagrangian at this beta, with each reward replaced by minus the action's gap.
 
         Values then are `V - V*` and the Lagrangian is its excess, both sums of terms of one sign that float32
         holds at any beta. Infinite beta allows only the optimal actions.
         """
-        process, infinite = Process.of(tasks), jnp.isinf(beta)
-        lacking, advantage = optimal.lacking, process.action_values(optimal.values, optimal.offset)
-        rewards = advantage - jax.lax.stop_gradient(advantage) - lacking
-        allowed = process.allowed & ~(infinite & (lacking > 0))
-        process = dataclasses.replace(process, rewards=rewards, allowed=allowed)
-        return cls(process, Links.of(process), alpha, jnp.where(infinite, 0, beta))
+        (values, offset, gaps), infinite = jax.lax.stop_gradient(self.optimal.state), jnp.isinf(beta)
+        advantage = self.process.action_values(values, offset)
+        rewards = advantage - jax.lax.stop_gradient(advantage) - gaps
+        allowed = self.process.allowed & ~(infinite & (gaps > 0))
+        process = dataclasses.replace(self.process, rewards=rewards, allowed=allowed)
+        return Objective(process, Links.of(process), self.alpha, jnp.where(infinite, 0, beta))
 
 
 class Point(NamedTuple):
@@ -72,7 +89,7 @@ class Measures(NamedTuple):
     utility: Float[Array, ""]
     values: Float[Array, "S G"]
 
-    def lagrangian(self, alpha: Array, beta: Array) -> Float[Array, ""]:
+    def lagrangian(self, alpha: Array, beta: Array | float) -> Float[Array, ""]:
         """Their weighted sum."""
         return alpha * self.state_information + (1 - alpha) * self.goal_information - beta * self.utility
 
@@ -104,31 +121,20 @@ def marginals_of(weights: Float[Array, "S G"], probs: Float[Array, "A S G"]) -> 
     return Marginals(*(safe_divide(total, sum_actions(total)[None]) for total in sums))
 
 
-def information_terms(
-    weights: Float[Array, "S G"], log_probs: Float[Array, "A S G"]
-) -> tuple[Float[Array, "S G"], Float[Array, "S G"]]:
+def information_terms(weights: Float[Array, "S G"], log_probs: Array) -> list[Float[Array, "S G"]]:
     """Each pair's divergence from `p(a|g)` and from `p(a|s)`, whose means are `I(S;A|G)` and `I(G;A|S)`."""
     probs = jnp.exp(log_probs)
     marginals, own = marginals_of(weights, probs), _finite(log_probs)
-    return (
-        sum_actions(probs * (own - _finite_log(marginals.given_goal))),
-        sum_actions(probs * (own - _finite_log(marginals.given_state))),
-    )
+    return [sum_actions(probs * (own - _finite_log(marginal))) for marginal in reversed(marginals)]
 
 
-def measure(
-    weights: Float[Array, "S G"], log_probs: Float[Array, "A S G"], values: Float[Array, "S G"]
-) -> Measures:
+def measure(weights: Float[Array, "S G"], log_probs: Array, values: Float[Array, "S G"]) -> Measures:
     """The parts of the Lagrangian, for a policy with these values."""
-    state, goal, utility = (
-        jnp.sum(weights * term) for term in (*information_terms(weights, log_probs), values)
-    )
-    return Measures(state, goal, utility, values)
+    state, goal = (jnp.sum(weights * term) for term in information_terms(weights, log_probs))
+    return Measures(state, goal, jnp.sum(weights * values), values)
 
 
-def slope(
-    objective: Objective, log_probs: Float[Array, "A S G"], probs: Float[Array, "A S G"] | None = None
-) -> Slope:
+def slope(objective: Objective, log_probs: Float[Array, "A S G"], probs: Array | None = None) -> Slope:
     """The value and gradient, from one factorization. `probs` saves an exponential."""
     process, beta = objective.process, objective.beta
     probs = jnp.exp(log_probs) if probs is None else probs

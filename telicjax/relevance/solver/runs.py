@@ -1,59 +1,87 @@
-"""Single runs of a method: where they start, and which of two is better."""
+"""Solving at one beta: where the runs of a method start, and which of them is best."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from telicjax.core.checks import as_setting, require_key
+from telicjax.core.checks import as_setting, is_traced, require_key
+from telicjax.core.sharding import jit
 from telicjax.core.status import Status
-from telicjax.mdp.process import log_softmax
-from telicjax.numerics.loop import Outcome
+from telicjax.mdp.process import Process, log_softmax
+from telicjax.numerics.implicit import detach
+from telicjax.numerics.loop import Outcome, choose
 from telicjax.relevance.solver.descent import descend
-from telicjax.relevance.solver.objective import Objective, Point
-from telicjax.relevance.solver.request import Request
+from telicjax.relevance.solver.limit import solve_limit
+from telicjax.relevance.solver.objective import Objective, Point, Problem
 from telicjax.relevance.solver.self_consistent import iterate
-from telicjax.worlds.tasks import TaskFamily
 
 MAX_STEPS = 3000
+# Restarts are the default for tables up to this size, where they cost little and local minima differ most.
+_SMALL_TABLE = 2**14
 
 
-def habits(tasks: TaskFamily, count: int, key: PRNGKeyArray | None) -> Float[Array, "count A S 1"]:
-    """Random leanings by state. The best policies often run one way round loops, as no even start does."""
-    shape = (count, *tasks.environment.legal.shape[::-1], 1)
-    normal = (
-        np.random.default_rng(0).normal(size=shape)
-        if key is None
-        else jax.random.normal(require_key(key), shape)
+def solve(
+    problem: Problem, beta: Array, start: Array | None, restarts: int | None, key: PRNGKeyArray | None
+) -> Outcome[Point]:
+    """The best of some runs, the first from `start` if there is one, or else the limit at infinite beta."""
+    if not is_traced(beta) and beta == np.inf:
+        return solve_limit(problem)
+    cheap = start is None and problem.method == "descent" and problem.process.allowed.size <= _SMALL_TABLE
+    found = _best_run(
+        problem, beta, start, start_noise(problem.process, key, restarts or (4 if cheap else 1))
     )
-    return as_setting(0.4 * normal, tasks.rewards.dtype)
+    return choose(jnp.isinf(beta), solve_limit(problem, jnp.isinf(beta)), found) if is_traced(beta) else found
 
 
-def cold_start(request: Request, objective: Objective, habit: Float[Array, "A S 1"]) -> Float[Array, "A S G"]:
+@jit
+def _best_run(problem: Problem, beta: Array, start: Array | None, noise: Array) -> Outcome[Point]:
+    problem, beta, start = detach((problem, beta, start))
+    objective = problem.objective(beta)
+
+    def attempt(restart: Array) -> Outcome[Point]:
+        logits = cold_start(problem, objective, noise[restart])
+        if start is not None:
+            logits = jnp.where(restart == 0, warm_start(objective, start), logits)
+        return run(problem, objective, logits, jnp.isfinite(beta))
+
+    def keep_better(restart: Array, best: Outcome[Point]) -> Outcome[Point]:
+        new = attempt(restart)
+        return choose((restart == 0) | improves(problem, new, best), new, best)
+
+    if len(noise) == 1:
+        return attempt(jnp.int32(0))
+    return jax.lax.fori_loop(0, len(noise), keep_better, unsolved(objective))
+
+
+def start_noise(process: Process, key: PRNGKeyArray | None, count: int = 1) -> Float[Array, "count A S 1"]:
+    """Random logits by state. The best policies often run one way round loops, as no symmetric start does."""
+    shape, fixed = (count, *process.leaving.shape, 1), np.random.default_rng(0)
+    normal = fixed.normal(size=shape) if key is None else jax.random.normal(require_key(key), shape)
+    return as_setting(0.4 * normal, process.rewards.dtype)
+
+
+def cold_start(problem: Problem, objective: Objective, noise: Float[Array, "A S 1"]) -> Float[Array, "A S G"]:
     """Logits that lean to the optimal actions as far as one visit would justify."""
-    if request.method == "self_consistent":
+    if problem.method == "self_consistent":
         return jnp.zeros_like(objective.process.rewards)
-    return objective.beta * objective.process.rewards + jnp.where(objective.beta > 0, habit, 0)
+    return objective.beta * objective.process.rewards + jnp.where(objective.beta > 0, noise, 0)
 
 
 def warm_start(objective: Objective, logits: Float[Array, "A S G"]) -> Float[Array, "A S G"]:
     """The logits with every action brought back into sight: on the boundary the gradient is always 0."""
-    allowed = objective.process.allowed
-    log_probs = log_softmax(jnp.maximum(logits, -1e30), allowed)
+    log_probs = log_softmax(jnp.maximum(logits, -1e30), objective.process.allowed)
     return jnp.maximum(log_probs, objective.beta * objective.process.rewards - 8)
 
 
-def solve_from(
-    request: Request, objective: Objective, logits: Array, needed: ArrayLike = True
-) -> Outcome[Point]:
-    """One run of the requested method."""
-    method = descend if request.method == "descent" else iterate
-    return method(objective, logits, request.tolerance, request.max_steps, request.valid & needed)
+def run(problem: Problem, objective: Objective, logits: Array, needed: ArrayLike = True) -> Outcome[Point]:
+    """One run of the problem's method."""
+    return (descend if problem.method == "descent" else iterate)(problem, objective, logits, needed)
 
 
-def improves(request: Request, new: Outcome[Point], old: Outcome[Point]) -> Array:
+def improves(problem: Problem, new: Outcome[Point], old: Outcome[Point]) -> Array:
     """Whether a run is clearly better. Between equals the first stays, so that results are smooth."""
-    lower = new.state.lagrangian < old.state.lagrangian * (1 - jnp.sqrt(request.tolerance) / 100)
+    lower = new.state.lagrangian < old.state.lagrangian * (1 - jnp.sqrt(problem.tolerance) / 100)
     return (new.status < old.status) | ((new.status == old.status) & lower)
 
 

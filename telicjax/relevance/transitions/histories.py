@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from telicjax.core.logspace import normalize, safe_log
+from telicjax.core.logspace import normalize
+from telicjax.core.random import draw
 from telicjax.mdp.process import Process
 from telicjax.relevance.transitions.posterior_walk import Tables, decide
 
@@ -17,11 +18,7 @@ HISTORIES = 256
 
 
 def look_back(
-    process: Process,
-    tables: Tables,
-    visits: Float[Array, "S G"],
-    wanted: Bool[Array, " S"],
-    key: PRNGKeyArray,
+    process: Process, tables: Tables, visits: Float[Array, "S G"], wanted: Bool[Array, " S"], key: Array
 ) -> tuple[Float[Array, "2 S"], Float[Array, "2 S"]]:
     """New and old information in the wanted states, and their standard errors."""
     (_, actions, states), dtype = process.flow.shape, visits.dtype
@@ -31,7 +28,10 @@ def look_back(
     bounds = jnp.cumsum(jnp.zeros(states + 2, jnp.int32).at[targets + 1].add(1), dtype=jnp.int32)
 
     def draw_way(goal: Array, state: Array, key: PRNGKeyArray) -> Array:
-        """One way into each lane's state by reservoir sampling, or -1 where the episode began there."""
+        """One way into each lane's state, or -1 where the episode began there.
+
+        States differ too much in their number of ways for a table to `draw` from, hence reservoir sampling.
+        """
         first, count = bounds[state], bounds[state + 1] - bounds[state]
 
         def consider(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -39,18 +39,16 @@ def look_back(
             action, origin = way // states % actions, way % states
             weight = flow[way] * visits[origin, goal] * tables.policy[origin * actions + action, goal]
             weight = jnp.where(index < count, weight, 0)
-            total, draw = (
-                carry[1] + weight,
-                jax.random.uniform(jax.random.fold_in(key, index), goal.shape, dtype),
-            )
-            return jnp.where(draw * total < weight, way, carry[0]), total
+            total = carry[1] + weight
+            uniform = jax.random.uniform(jax.random.fold_in(key, index), goal.shape, dtype)
+            return jnp.where(uniform * total < weight, way, carry[0]), total
 
         start = (jnp.full_like(state, -1), process.weights[state, goal])
         return jax.lax.fori_loop(jnp.int32(0), count.max(), consider, start)[0]
 
     def sample(end: Array) -> Float[Array, "2 HISTORIES"]:
         goal_key, step_key = jax.random.split(jax.random.fold_in(key, end))
-        goal = jax.random.categorical(goal_key, safe_log(visits[end]), shape=(HISTORIES,))
+        goal = draw(visits[end], jax.random.uniform(goal_key, (HISTORIES,), dtype))
 
         def step_back(carry: tuple) -> tuple:
             likelihood, state, going, key = carry
@@ -71,11 +69,8 @@ def look_back(
         state = jnp.argmax(left).astype(jnp.int32)
         found = sample(state)
         error = found.std(1, ddof=1) / HISTORIES**0.5
-        return (
-            left.at[state].set(False),
-            means.at[:, state].set(found.mean(1)),
-            errors.at[:, state].set(error),
-        )
+        means, errors = means.at[:, state].set(found.mean(1)), errors.at[:, state].set(error)
+        return left.at[state].set(False), means, errors
 
     blank = jnp.zeros((2, states), dtype)
     return jax.lax.while_loop(lambda carry: carry[0].any(), estimate, (wanted, blank, blank))[1:]

@@ -2,23 +2,86 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from telicjax.core.arrays import gather
+from telicjax.core.boundary import undefined_slope
 from telicjax.core.logspace import normalize, safe_divide
+from telicjax.core.sharding import jit
+from telicjax.core.status import Status, worst
 from telicjax.mdp.evaluation import Chain, Links
 from telicjax.mdp.process import Process, add_up
+from telicjax.numerics.implicit import detach
 from telicjax.numerics.linear.dense import einsum
-from telicjax.relevance.transitions.posterior_walk import GROUPS
+from telicjax.numerics.loop import choose, when
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.relevance.inputs import restrict_policy
+from telicjax.relevance.transitions.histories import HISTORIES, look_back
+from telicjax.relevance.transitions.posterior_walk import GROUPS, decide, tables_of, walk
+from telicjax.worlds.tasks import TaskFamily
 
+MAX_MEAN_LENGTH = 1e5
+"""Episodes longer than this on average are refused."""
+
+# A state is sampled backward where one more visit would stand for this share of its decisions.
+_SELDOM = 0.1
 _LEAST_GROUPS = 8
 _GOALS_AT_ONCE = 256
 _MOVES_BACK = 32
 
 
-def expected_visits(process: Process, probs: Array) -> Float[Array, "S G"]:
+@jit
+def estimate_transitions(policy: TabularPolicy, tasks: TaskFamily, key: Array, episodes: Array) -> tuple:
+    """The fields of `GoalTransitions`; 0 episodes stands for the default number."""
+    valid = tasks.valid() & policy.valid()
+    process, log_probs, stuck = restrict_policy(*detach((policy, tasks)))
+    probs = jnp.exp(log_probs)
+    visits = jnp.where(process.active, _expected_visits(process, probs), 0)
+    length = visits.sum()
+    endless = (length > MAX_MEAN_LENGTH) | jnp.any(stuck & (visits > 0))
+    status = worst(
+        jnp.isnan(length) * Status.NO_PROGRESS, endless * Status.INFEASIBLE, ~valid * Status.INVALID_INPUT
+    )
+    usual = jnp.maximum(max(500 * len(visits), 300_000) / jnp.maximum(length, 1), 4 * GROUPS)
+    per_group = jnp.ceil(jnp.where(episodes > 0, episodes, usual) / GROUPS).astype(jnp.int32)
+    tables, (walk_key, back_key) = tables_of(process, probs, visits), jax.random.split(key)
+    totals, steps, ended = walk(process, tables, walk_key, per_group * (status == Status.CONVERGED))
+    status = worst(status, ended)
+
+    arrivals = _expected_arrivals(process, probs, visits)
+    firsts = jnp.stack(decide(tables, tables.prior, jnp.arange(len(visits)))[2:])
+    found = jax.vmap(_pool, (0, 0, None, None))(jnp.stack(totals[1:]), firsts, totals.decisions, arrivals)
+    unseen, reach = _unseen_share(totals.decisions, arrivals), _reach(probs, visits)
+    seldom = (unseen > _SELDOM) & (reach[1] > 0) & (status == Status.CONVERGED)
+    means, errors = when(
+        seldom.any(),
+        lambda found: choose(seldom[None], look_back(process, tables, visits, seldom, back_key), found),
+        found,
+    )
+    # Where no single move on the way is rare, only a rare run of common ones can hide a history.
+    later = per_group * GROUPS * arrivals[:-1].sum(0)
+    rare = _after_rare_moves(process, probs, visits, per_group * GROUPS)
+    rare += safe_divide(rare, later)
+    # A history of probability q can surprise the observer by log(1 / q), which all counts as old.
+    surprise = jnp.stack([jnp.ones_like(unseen), 1 - jnp.log(jnp.maximum(unseen, 1e-30))])
+    hidden = unseen[None] * jnp.clip(rare[None] * surprise, 0.1, jnp.where(later[None] < 10, surprise, 1))
+    behind = np.array([[1], [np.log(HISTORIES)]], unseen.dtype) / HISTORIES
+    unseen = jnp.where(seldom[None], behind, hidden) + 16 * jnp.finfo(unseen.dtype).eps
+    # With one goal or one action there is exactly no information, whatever rounding has made of it.
+    means, errors = (jnp.where(reach > 0, x, 0) for x in (means, jnp.hypot(errors, reach * unseen)))
+    estimates = [means, errors, visits.sum(1)[None]]
+    estimates = jnp.where(status == Status.CONVERGED, jnp.concatenate(estimates), jnp.nan)
+    inputs = [x for x in jax.tree.leaves((policy, tasks)) if eqx.is_inexact_array(x)]
+    # A sample has no derivative, and a silent 0 would mislead.
+    estimates += sum(undefined_slope(x, jnp.ones_like(x, bool)).sum().astype(means.dtype) for x in inputs)
+    return status, jnp.max(estimates[2:4]), steps, *estimates
+
+
+def _expected_visits(process: Process, probs: Array) -> Float[Array, "S G"]:
     """Expected visits, a block of goals at a time so that the factors stay small."""
     links, goals = Links.of(process), probs.shape[2]
     blocks = -(-goals // _GOALS_AT_ONCE)
@@ -36,7 +99,7 @@ def expected_visits(process: Process, probs: Array) -> Float[Array, "S G"]:
     return jax.lax.fori_loop(0, blocks, block, process.weights)
 
 
-def expected_arrivals(process: Process, probs: Array, visits: Array) -> Float[Array, "A+1 S"]:
+def _expected_arrivals(process: Process, probs: Array, visits: Array) -> Float[Array, "A+1 S"]:
     """The exact expected number of decisions in each state after each action, and after none."""
 
     def along(flow: Array, successors: Array) -> Array:
@@ -47,7 +110,7 @@ def expected_arrivals(process: Process, probs: Array, visits: Array) -> Float[Ar
     return jnp.concatenate([add_up(along, process.flow, process.successors), first[None]])
 
 
-def pool(sums: Array, first: Array, decisions: Array, arrivals: Array) -> tuple[Array, Array]:
+def _pool(sums: Array, first: Array, decisions: Array, arrivals: Array) -> tuple[Array, Array]:
     """The mean per decision, and its standard error from leaving out one group of episodes at a time.
 
     Much of a decision's information is set by the way into the state, so each way counts by its exact
@@ -71,7 +134,7 @@ def pool(sums: Array, first: Array, decisions: Array, arrivals: Array) -> tuple[
     return mean, jnp.hypot(jnp.sqrt((GROUPS - 1) * without.var(0)), rounding)
 
 
-def unseen_share(decisions: Array, arrivals: Array) -> Float[Array, " S"]:
+def _unseen_share(decisions: Array, arrivals: Array) -> Float[Array, " S"]:
     """The share of a state's decisions that one more independent visit would stand for.
 
     Histories that together are this rare may well be missing from the sample, whatever its spread.
@@ -83,7 +146,7 @@ def unseen_share(decisions: Array, arrivals: Array) -> Float[Array, " S"]:
     return normalize(arrivals, 0)[:-1].sum(0) / (1 + independent)
 
 
-def after_rare_moves(process: Process, probs: Array, visits: Array, episodes: Array) -> Float[Array, " S"]:
+def _after_rare_moves(process: Process, probs: Array, visits: Array, episodes: Array) -> Float[Array, " S"]:
     """About how many of each state's sampled decisions follow a start or move that the sample barely has."""
     moves = episodes * process.flow * jnp.sum(visits[None] * probs, 2)[None]
     starts = episodes * process.weights.sum(1)
@@ -94,3 +157,10 @@ def after_rare_moves(process: Process, probs: Array, visits: Array, episodes: Ar
         return (starts * jnp.exp(-starts / 4)).at[process.successors].add(moves * share)
 
     return jax.lax.fori_loop(0, _MOVES_BACK, spread, jnp.zeros_like(starts))
+
+
+def _reach(probs: Array, visits: Array) -> Float[Array, "2 S"]:
+    """How far an unseen history's new and old information may lie from the mean: a nat, if there is room."""
+    goals, actions = jnp.sum(visits > 0, 1), jnp.any(probs * visits[None] > 0, 2).sum(0)
+    choices = jnp.stack([jnp.minimum(goals, actions), goals]).astype(visits.dtype)
+    return jnp.log(jnp.clip(choices, 1, jnp.e))

@@ -4,16 +4,16 @@ No goal is drawn: actions come from the observer's prediction, which gives the s
 decision's information is then an exact average over the goal and the action.
 """
 
-import itertools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from telicjax.core.arrays import gather
 from telicjax.core.logspace import normalize, safe_divide, xlogy
-from telicjax.core.status import Status, verdict
+from telicjax.core.random import draw, pick, thresholds
+from telicjax.core.status import verdict
 from telicjax.mdp.process import Process, sum_actions
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import converge
@@ -54,61 +54,52 @@ class _Walkers(NamedTuple):
     turn: Int[Array, ""]
 
 
-def walk(
-    process: Process, tables: Tables, key: PRNGKeyArray, per_group: Array
-) -> tuple[Totals, Int[Array, ""], Bool[Array, ""]]:
-    """The totals over `per_group` episodes a group, the decisions sampled, and whether all episodes ended."""
+def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tuple[Totals, Array, Array]:
+    """The totals over `per_group` episodes a group, the decisions sampled, and the status."""
     actions, states, goals = process.allowed.shape
     dtype, episodes = tables.prior.dtype, per_group * GROUPS
     lanes = min(max((2**16 if jax.default_backend() == "cpu" else 2**24) // goals, GROUPS), 2**14)
-    starts, outcomes = jnp.cumsum(process.weights.sum(1)), jnp.cumsum(process.flow.T, 2)
+    starts = thresholds(process.weights.sum(1))
+    # The last outcome of each state and action is the episode's end.
+    outcomes = thresholds(jnp.concatenate([process.flow, process.leaving[None]]).T)
     offset_key, key = jax.random.split(key)
     offsets = jax.random.uniform(offset_key, (GROUPS,), dtype)
 
     def first_state(episode: Array) -> Array:
         # Each group's starts are spread evenly over p(s), from an offset of its own.
-        position = (episode // GROUPS + offsets[episode % GROUPS]) / per_group * starts[-1]
-        return jnp.minimum(jnp.searchsorted(starts, position, "right", method="scan_unrolled"), states - 1)
+        position = (episode // GROUPS + offsets[episode % GROUPS]) / per_group
+        return pick(starts, 0, jnp.minimum(position, 1 - jnp.finfo(dtype).epsneg))
 
     def turn(now: _Walkers) -> tuple[_Walkers, Array, Array]:
         state, live = now.state, now.episode < episodes
         going, predicted, new, old = decide(tables, now.belief, state)
         weight = jnp.where(live, going, 0)
         cell = (now.episode % GROUPS * (actions + 1) + now.last_action) * states + state
-        totals = Totals(
-            *(total.at[cell].add(weight * x) for total, x in zip(now.totals, (1, new, old), strict=True))
-        )
+        added = Totals(weight, weight * new, weight * old)
+        totals = jax.tree.map(lambda total, x: total.at[cell].add(x), now.totals, added)
 
         draws = jax.random.uniform(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
-        cumulative = list(itertools.accumulate(predicted))
-        action = sum((below <= draws[0] * cumulative[-1] for below in cumulative[:-1]), jnp.zeros_like(state))
-        outcome = jnp.sum(outcomes[state, action] <= draws[1, :, None], 1)
-        ended = live & ((draws[2] >= going) | (outcome == outcomes.shape[2]))
+        action = jax.vmap(draw, (1, 0))(predicted, draws[0])
+        outcome = pick(outcomes, state * actions + action, draws[1])
+        ended = live & ((draws[2] >= going) | (outcome == len(process.flow)))
         scale = safe_divide(jnp.ones_like(going), going * predicted[action, jnp.arange(lanes)])
         belief = now.belief * gather(tables.policy, state * actions + action) * scale[:, None]
 
         episode = jnp.where(ended, now.started + jnp.cumsum(ended, dtype=jnp.int32) - 1, now.episode)
         state = jnp.where(ended, first_state(episode), process.successors[outcome, action, state])
         belief = jnp.where(ended[:, None], gather(tables.prior, state), belief)
-        started, decisions = (
-            now.started + ended.sum(dtype=jnp.int32),
-            now.decisions + live.sum(dtype=jnp.int32),
-        )
+        started = now.started + ended.sum(dtype=jnp.int32)
+        decisions = now.decisions + live.sum(dtype=jnp.int32)
         action = jnp.where(ended, actions, action)
         walkers = _Walkers(belief, state, action, episode, started, totals, decisions, now.turn + 1)
         return walkers, jnp.zeros((), dtype), verdict(jnp.all(episode >= episodes))
 
     zero, episode = jnp.int32(0), jnp.arange(lanes, dtype=jnp.int32)
     state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * (actions + 1) * states), dtype))
-    start = _Walkers(
-        tables.prior[state], state, jnp.full_like(state, actions), episode, zero + lanes, totals, zero, zero
-    )
+    no_action = jnp.full_like(state, actions)
+    start = _Walkers(tables.prior[state], state, no_action, episode, zero + lanes, totals, zero, zero)
     last, status, *_ = converge(turn, start, max_steps=_MAX_TURNS, vectorized=True)
-    return (
-        Totals(*(total.reshape(GROUPS, actions + 1, states) for total in last.totals)),
-        last.decisions,
-        status == Status.CONVERGED,
-    )
+    return Totals(*(x.reshape(GROUPS, actions + 1, states) for x in last.totals)), last.decisions, status
 
 
 def tables_of(process: Process, probs: Array, visits: Array) -> Tables:
@@ -131,9 +122,7 @@ def tables_of(process: Process, probs: Array, visits: Array) -> Tables:
     )
 
 
-def decide(
-    tables: Tables, belief: Array, state: Array
-) -> tuple[Array, Float[Array, "A lanes"], Array, Array]:
+def decide(tables: Tables, belief: Array, state: Array) -> tuple[Array, Array, Array, Array]:
     """The chance that the episode goes on, and if so the predicted action and new and old information."""
     # Adding the pieces first lets XLA fuse the gathers with the products, and leaves little to reduce.
     width = tables.pieces[0].shape[2]

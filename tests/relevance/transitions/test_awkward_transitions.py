@@ -62,7 +62,7 @@ def test_a_state_that_no_episode_reaches_has_its_value_in_every_lane(dtype):
         "terminal": np.tile(np.arange(4) == 3, (3, 1)),
     }
     tasks = tx.TaskFamily(environment, -np.ones((1, 1, 1)), **options)
-    policy = tx.TabularPolicy(2 * np.random.default_rng(0).normal(size=(3, 4, 2)))
+    policy = tx.TabularPolicy(2 * np.random.default_rng(5).normal(size=(3, 4, 2)))
     lanes = jax.jit(jax.vmap(lambda key: tx.goal_transitions(policy, tasks, key=key, episodes=640)))
     found = lanes(jax.random.split(jax.random.key(0), 25))
     with np.errstate(invalid="ignore"):
