@@ -4,27 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from telicjax.bottleneck.solver.derivatives import solve_self_consistent
-from telicjax.bottleneck.solver.inputs import as_joint, blank_if_invalid, soft_settings
-from telicjax.bottleneck.solver.networks import Encoders, Network, Networks
-from telicjax.bottleneck.solver.reseeding import reseed, tidy
-from telicjax.bottleneck.solver.soft import SEARCH_TOLERANCE, accelerate, finite_beta
-from telicjax.bottleneck.solver.source import floored
-from telicjax.core.checks import require_count, require_key, require_shape
+from telicjax.bottleneck.solver.derivatives import read
+from telicjax.bottleneck.solver.networks import Network, Networks, best_encoders
+from telicjax.bottleneck.solver.soft import finite_beta
+from telicjax.bottleneck.solver.source import as_joint
+from telicjax.core.checks import require_count, require_key, require_shape, require_within
 from telicjax.core.information import as_table, require_table
-from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult
-from telicjax.numerics.implicit import OnFailure, Rule, detach, implicit
-from telicjax.numerics.loop import Outcome
-
-_RUNGS = 4
+from telicjax.numerics.implicit import OnFailure, detach
+from telicjax.numerics.settings import Settings
 
 
 class MultivariateBottleneck(AbstractResult):
@@ -36,6 +29,12 @@ class MultivariateBottleneck(AbstractResult):
         encoders: for each bottleneck's name, `p(t | parents)`, with the parents' axes in the order given.
         relevance: the sum of `I(X; parents of X)` over the output network.
         complexity: the sum of `I(T; parents of T)` over the bottlenecks.
+
+    Examples:
+        >>> parallel = {"inputs": {"T1": "A", "T2": "A"}, "outputs": {"B": ["T1", "T2"]}, "n_clusters": 2}
+        >>> result = tx.multivariate_bottleneck(np.eye(4), "AB", **parallel, beta=5, key=jax.random.key(0))
+        >>> np.round(result.encoders["T1"].sum(0), 2).tolist()  # A is halved
+        [2.0, 2.0]
     """
 
     encoders: dict[str, Float[Array, "*parents T"]]
@@ -59,8 +58,8 @@ def multivariate_bottleneck(
 ) -> MultivariateBottleneck:
     """Minimize the information along one network's edges, less `beta` times that along another's.
 
-    Differentiable in `joint` and `beta`. The parallel bottleneck of a table over `A` and `B` has
-    `inputs={"T1": ["A"], "T2": ["A"]}` and `outputs={"B": ["T1", "T2"]}`.
+    That is `Σ I(X; parents of X in inputs) - beta Σ I(X; parents of X in outputs)` (van Dijk and Polani,
+    Eq. 3). Differentiable in `joint` and `beta`.
 
     Args:
         joint: probabilities or counts, with one axis for each observed variable.
@@ -75,6 +74,12 @@ def multivariate_bottleneck(
         tolerance: on the residual, as in `information_bottleneck`.
         max_steps: the most rounds of updates at any one beta.
         on_failure: the derivative of an unsolved lane, "nan" or "zero".
+
+    Examples:
+        >>> parallel = {"inputs": {"T1": "A", "T2": "A"}, "outputs": {"B": ["T1", "T2"]}, "n_clusters": 2}
+        >>> result = tx.multivariate_bottleneck(np.eye(4), "AB", **parallel, beta=5, key=jax.random.key(0))
+        >>> round(float(result.relevance), 3)  # ln 4: each bottleneck takes its own bit
+        1.386
     """
     joint = as_table(joint)
     networks = Networks.parse(joint, variables, inputs, outputs)
@@ -88,89 +93,17 @@ def multivariate_bottleneck(
     each = 8 * joint.dtype.itemsize * sum(map(math.prod, shapes))
     require_memory("this multivariate bottleneck", each, require_count("restarts", restarts), "restarts")
     require_shape("beta", beta, ())
-    beta, *limits, usable = soft_settings("beta", beta, tolerance, max_steps, joint.dtype)
-    search = (shapes[: len(sizes)], require_key(key), int(restarts), *limits, usable & valid)
-    return _solve(networks, beta, search, on_failure)
+    valid &= require_within("beta", beta, 0, math.inf)
+    settings = Settings.of(tolerance, max_steps, on_failure, valid=valid)
+    search = (shapes[: len(sizes)], require_key(key), int(restarts))
+    return _solve(networks, jnp.asarray(beta, joint.dtype), search, settings)
 
 
 @jit
-def _solve(networks: Networks, beta: Array, search: tuple, on_failure: OnFailure) -> MultivariateBottleneck:
-    args = (eqx.tree_at(lambda n: n.joint, networks, as_joint(networks.joint, search[-1])), finite_beta(beta))
-    found = _search(*detach(args), *search)
-    value = _measure(found.state, detach(args))
-    value = implicit(_RULE, value, found.state, args, status=found.status, on_failure=on_failure)
-    encoders, *informations = jax.tree.map(lambda leaf: blank_if_invalid(leaf, found.status), value)
+def _solve(
+    networks: Networks, beta: Array, search: tuple[tuple, Array, int], settings: Settings
+) -> MultivariateBottleneck:
+    networks = eqx.tree_at(lambda n: n.joint, networks, as_joint(networks.joint, settings.valid))
+    found = best_encoders(detach(networks), detach(finite_beta(beta)), *search, settings)
+    encoders, *informations = read(networks, beta, found.state, found.status, settings.on_failure)
     return MultivariateBottleneck(*found[1:], dict(zip(networks.names, encoders, strict=True)), *informations)
-
-
-def _search(
-    networks: Networks,
-    beta: Array,
-    shapes: tuple[tuple[int, ...], ...],
-    key: PRNGKeyArray,
-    restarts: int,
-    tolerance: Array,
-    max_steps: Array,
-    valid: Array,
-) -> Outcome[Encoders]:
-    masses = networks.masses
-    weights, unravel = ravel_pytree(
-        tuple(jnp.broadcast_to(mass[..., None], shape) for mass, shape in zip(masses, shapes, strict=True))
-    )
-
-    def lower(at: Array, change: Array) -> Array:
-        return weights * change / floored(at)
-
-    def climb(encoders: Encoders, rung: tuple[Array, Array, Array]) -> tuple[Encoders, tuple]:
-        beta, searching, keys = rung
-        goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
-
-        def refresh(encoder: Array, mass: Array, key: PRNGKeyArray) -> Array:
-            rows = tidy(mass.ravel(), encoder.reshape(mass.size, -1), goal)[0]
-            return jnp.where(searching, reseed(mass.ravel(), rows, beta, key), rows).ravel()
-
-        def sweep(flat: Array) -> Array:
-            # One encoder at a time never raises the Lagrangian; all at once, they would chase one another.
-            encoders = list(unravel(flat))
-            for index in range(len(encoders)):
-                encoders[index] = networks.update(tuple(encoders), index, beta)
-            return ravel_pytree(encoders)[0]
-
-        start = jnp.concatenate(list(map(refresh, encoders, masses, keys)))
-        outcome = accelerate(sweep, lower, start, beta=beta, tolerance=goal, max_steps=max_steps, valid=valid)
-        return tuple(map(normalize, unravel(outcome.state))), outcome[1:]
-
-    def restart(lowest: Array, noise: Array, keys: PRNGKeyArray) -> tuple[Outcome, Array]:
-        # The last two rungs stay at beta: one converges, and one merges the copies which that leaves.
-        rungs = jnp.arange(_RUNGS + 2)
-        ladder = beta ** (lowest + (1 - lowest) * rungs.astype(beta.dtype) / (_RUNGS - 1))
-        betas = jnp.where((rungs < _RUNGS - 1) & (beta > 1), ladder, beta)
-        start = tuple(map(jax.nn.softmax, unravel(3 * noise)))
-        encoders, (status, residual, steps) = jax.lax.scan(climb, start, (betas, rungs < _RUNGS, keys))
-        cost = networks.complexity(encoders) - beta * networks.relevance(encoders)
-        return Outcome(encoders, status[-1], residual[-1], steps.sum(dtype=jnp.int32)), cost
-
-    noise_key, seed_key = jax.random.split(key)
-    outcomes, costs = jax.vmap(restart)(
-        jnp.minimum(1, jnp.linspace(2, 0, restarts, dtype=beta.dtype)),
-        jax.random.normal(noise_key, (restarts, len(weights)), beta.dtype),
-        jax.random.split(seed_key, (restarts, _RUNGS + 2, len(shapes))),
-    )
-    return jax.tree.map(lambda leaf: leaf[jnp.argmin(costs)], outcomes)
-
-
-def _update_all(encoders: Encoders, args: tuple[Networks, Array]) -> Encoders:
-    return tuple(args[0].update(encoders, index, args[1]) for index in range(len(encoders)))
-
-
-def _measure(encoders: Encoders, args: tuple[Networks, Array]) -> tuple[Encoders, Array, Array]:
-    return encoders, args[0].relevance(encoders), args[0].complexity(encoders)
-
-
-_RULE = Rule(
-    condition=lambda encoders, args: jax.tree.map(jnp.subtract, encoders, _update_all(encoders, args)),
-    solve=lambda jacobian, rhs, encoders, args: solve_self_consistent(
-        jacobian, rhs, encoders, args[0].masses
-    ),
-    read=_measure,
-)

@@ -36,7 +36,7 @@ def test_six_rooms_reach_the_best_known_scores_and_their_natural_clusters_are_th
         shares = tx.bits(np.asarray(curve.relevance)) / SIX_ROOMS_BITS
         assert curve.converged.all()
         assert shares.min() > 0.997 and shares[4] > 0.999
-        assert curve.natural == 6
+        assert curve.natural == 6 and "natural = 6" in str(curve)
         labels = np.asarray(curve.labels[4])[inside]
         np.testing.assert_array_equal(labels[:, None] == labels, rooms[:, None] == rooms)
         assert np.all(curve.relevance < curve.complexity) and np.all(curve.efficiency <= 1)

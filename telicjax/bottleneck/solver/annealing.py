@@ -4,21 +4,25 @@ One loop works through a list of jobs, each of which relaxes some encoder at som
 A single beta is the shortest curve, and the iteration is compiled once.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from telicjax.bottleneck.solver.derivatives import read
 from telicjax.bottleneck.solver.exact import best_partition, is_enumerable
 from telicjax.bottleneck.solver.hard import find_partition
 from telicjax.bottleneck.solver.narrowing import relax_in_use, room_for_seeds
 from telicjax.bottleneck.solver.reseeding import reseed, tidy
-from telicjax.bottleneck.solver.soft import SEARCH_TOLERANCE
+from telicjax.bottleneck.solver.soft import finite_beta, tolerance_of
 from telicjax.bottleneck.solver.source import Source
 from telicjax.core.status import RUNNING, Status, verdict
+from telicjax.numerics.implicit import detach
 from telicjax.numerics.loop import Outcome, converge, when
+from telicjax.numerics.settings import Settings
 
 _JOBS_PER_POINT = 16
 # Up to this many items, the search for hard clusters is run again for each beta.
@@ -36,16 +40,25 @@ class _Curve(NamedTuple):
     steps: Int[Array, " B"]
 
 
-def anneal(
-    source: Source,
-    betas: Float[Array, " B"],
-    width: int,
-    key: PRNGKeyArray,
-    *,
-    restarts: int,
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
-    valid: ArrayLike,
+def solve_soft(
+    source: Source, betas: Array, width: int, key: PRNGKeyArray, restarts: int, settings: Settings
+) -> list[Array]:
+    """The fields of `Bottleneck` for any source, at one beta or a vector of them."""
+    flat, fixed, used = betas.reshape(-1), detach(source), min(width, len(source.joint))
+    found = _anneal(fixed, detach(finite_beta(flat)), used, key, restarts, settings)
+
+    def finish(point: tuple[Array, Array, Array]) -> tuple[Array, ...]:
+        beta, encoder, status = point
+        encoder = encoder[:, jnp.argsort(-jnp.sum(fixed.mass[:, None] * encoder, axis=0))]
+        encoder, *informations = read(source, beta, encoder, status, settings.on_failure)
+        return jnp.pad(encoder, ((0, 0), (0, width - used))), *informations
+
+    reading = jax.lax.map(jax.checkpoint(finish), (flat, found.state, found.status))
+    return [field.reshape(betas.shape + field.shape[1:]) for field in (*found[1:], *reading)]
+
+
+def _anneal(
+    source: Source, betas: Array, width: int, key: PRNGKeyArray, restarts: int, settings: Settings
 ) -> Outcome[Float[Array, "B X T"]]:
     """An encoder into `width` clusters for each finite beta, in any order, with one status for each.
 
@@ -54,7 +67,7 @@ def anneal(
     count, items, dtype = len(betas), len(source.joint), source.joint.dtype
     start_key, job_key = jax.random.split(key)
     order = jnp.argsort(betas)
-    partitions, hard = _hard_starts(source, betas[order], width, restarts, start_key, valid)
+    partitions, hard = _hard_starts(source, betas[order], width, restarts, start_key, settings)
     schedule = jnp.asarray(_schedule(count, len(partitions), len(hard)))
     starts = jnp.concatenate([partitions, hard])
     # Rounding in a Lagrangian; a rival must win by more than this.
@@ -88,17 +101,16 @@ def anneal(
             return jnp.where(fresh >= len(partitions), start, seeded)
 
         start = when(searching, perturb, curve.encoders[origin])
-        goal = jnp.where(searching, jnp.maximum(tolerance, SEARCH_TOLERANCE), tolerance)
-        found = relax_in_use(source, beta, start, tolerance=goal, max_steps=jnp.where(wanted, max_steps, 0))
+        goal, limit = tolerance_of(settings, beta, searching=searching), wanted * settings.max_steps
+        found = relax_in_use(source, beta, start, Settings(goal, limit, jnp.array(True)))
         complexity, relevance = source.complexity(found.state), source.relevance(found.state)
         gain = curve.complexity[point] - complexity - beta * (curve.relevance[point] - relevance)
 
         def replace(entry: _Curve) -> _Curve:
             encoder, merged = tidy(source.mass, found.state, goal)
-            goes_on = merged | (searching & (found.residual > tolerance))
-            status = jnp.where(
-                goes_on & (searching | (found.status == Status.CONVERGED)), RUNNING, found.status
-            )
+            goes_on = merged | (searching & (found.residual > tolerance_of(settings, beta)))
+            goes_on &= searching | (found.status == Status.CONVERGED)
+            status = jnp.where(goes_on, RUNNING, found.status)
             return _Curve(encoder, complexity, relevance, status, found.residual, entry.steps)
 
         entry = jax.tree.map(lambda leaf: leaf[point], curve)
@@ -112,18 +124,15 @@ def anneal(
     one_cluster = jax.nn.one_hot(jnp.zeros((count, items), int), width, dtype=dtype)
     zeros = jnp.zeros(count, dtype)
     trivial = zeros + source.relevance(one_cluster[0, :, :1])
-    first = _Curve(
-        one_cluster, zeros, trivial, jnp.full(count, RUNNING, jnp.int32), zeros, zeros.astype(jnp.int32)
-    )
-    jobs = converge(
-        step, (first, jnp.int32(0)), max_steps=len(schedule) + _JOBS_PER_POINT * count, valid=valid
-    )
+    steps, most = jnp.zeros(count, jnp.int32), len(schedule) + _JOBS_PER_POINT * count
+    first = _Curve(one_cluster, zeros, trivial, steps + RUNNING, zeros, steps)
+    jobs = converge(step, (first, jnp.int32(0)), max_steps=most, valid=settings.valid)
     curve = jobs.state[0]
     return Outcome(curve.encoders, jnp.maximum(curve.status, jobs.status), curve.residual, curve.steps)
 
 
 def _hard_starts(
-    source: Source, betas: Array, width: int, restarts: int, key: PRNGKeyArray, valid: ArrayLike
+    source: Source, betas: Array, width: int, restarts: int, key: PRNGKeyArray, settings: Settings
 ) -> tuple[Int[Array, "N X"], Int[Array, "B X"]]:
     """Good partitions for infinite beta, the best first, and the rival that each beta's answer must beat."""
     items, prices = len(source.joint), 1 / jnp.maximum(betas, 1)
@@ -134,8 +143,8 @@ def _hard_starts(
         return own, jax.lax.map(lambda price: best_partition(source, width, width, price), prices)
 
     def search(price: Array | None) -> Array:
-        options = {"restarts": restarts, "max_steps": 100, "valid": valid, "price": price}
-        best, others = find_partition(source, width, width, key, **options)
+        brief = dataclasses.replace(settings, max_steps=100)
+        best, others = find_partition(source, width, width, key, restarts, brief, price)
         return jnp.concatenate([best.state[None], others])
 
     if items > _FEW_ITEMS:

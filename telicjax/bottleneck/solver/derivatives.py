@@ -1,47 +1,42 @@
 """Derivatives of encoders and of what is read from them, by the implicit rule."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, PyTree
 
+from telicjax.bottleneck.solver.networks import Networks
 from telicjax.bottleneck.solver.soft import finite_beta
 from telicjax.bottleneck.solver.source import Source, floored
-from telicjax.core.logspace import normalize, safe_divide
+from telicjax.core.logspace import safe_divide
+from telicjax.core.status import Status
 from telicjax.numerics.implicit import OnFailure, Rule, detach, implicit
 from telicjax.numerics.linear.krylov import solve_symmetric
 
-Reading = tuple[Float[Array, "X T"], Float[Array, ""], Float[Array, ""]]
-"""An encoder, its relevance and its complexity."""
 
+def read(
+    model: Source | Networks, beta: Array | None, encoder: PyTree, status: Array, on_failure: OnFailure
+) -> tuple:
+    """A self-consistent encoder, its relevance and its complexity, with derivatives in the model and beta.
 
-def read_soft(
-    source: Source, beta: Array, encoder: Array, status: Int[Array, ""], on_failure: OnFailure
-) -> Reading:
-    """The reading of a self-consistent encoder, with its derivatives in the source and in beta."""
-    args = (source, finite_beta(beta))
+    Without a beta the encoder is a partition, which a small change in the model leaves as it is.
+    """
+    rule, args = (_HARD, (model,)) if beta is None else (_SOFT, (model, finite_beta(beta)))
     value = _measure(encoder, detach(args))
-    return implicit(_SOFT, value, encoder, args, status=status, on_failure=on_failure)
+    value = implicit(rule, value, encoder, args, status=status, on_failure=on_failure)
+    blank = jnp.where(status == Status.INVALID_INPUT, jnp.nan, 0)
+    return jax.tree.map(lambda leaf: leaf + blank.astype(leaf.dtype), value)
 
 
-def read_hard(source: Source, encoder: Array, status: Int[Array, ""], on_failure: OnFailure) -> Reading:
-    """The reading of a partition, which a small change in the source leaves as it is."""
-    value = _measure(encoder, detach((source,)))
-    return implicit(_HARD, value, encoder, (source,), status=status, on_failure=on_failure)
-
-
-def solve_self_consistent(
-    jacobian: Callable[[PyTree], PyTree], rhs: PyTree, encoders: PyTree, masses: PyTree
-) -> PyTree:
-    """Invert the Jacobian of `encoder - update(normalize(encoder))`, given the mass of each encoder's rows.
+def _solve(jacobian: Callable, rhs: PyTree, encoders: PyTree, args: tuple) -> PyTree:
+    """Invert the Jacobian of `encoder - update(normalize(encoder))`.
 
     Up to Fisher's metric it is the Lagrangian's Hessian, so conjugate gradients apply. NaN if they fail.
     """
     flat, unravel = ravel_pytree(rhs)
-    scales = jax.tree.map(_fisher_scale, *detach((encoders, masses)))
+    scales = jax.tree.map(_fisher_scale, *detach((encoders, args[0].mass)))
     scale = ravel_pytree(scales)[0]
     inverse = safe_divide(jnp.ones_like(scale), scale)
 
@@ -60,24 +55,15 @@ def _fisher_scale(encoder: Array, mass: Array) -> Array:
     return jnp.where(counts, jnp.sqrt(mass[..., None] / floored(encoder)), 0)
 
 
-def _update(encoder: Array, args: tuple[Source, Array]) -> Array:
-    source, beta = args
-    return source.encode(source.pool(normalize(encoder)), beta)
-
-
-def _measure(encoder: Array, args: tuple[Any, ...]) -> Reading:
+def _measure(encoder: PyTree, args: tuple) -> tuple[PyTree, Array, Array]:
     return encoder, args[0].relevance(encoder), args[0].complexity(encoder)
 
 
-def _measure_soft(encoder: Array, args: tuple[Source, Array]) -> Reading:
-    # Rows without mass are outside the linear solve, and one more update gives them their derivative.
-    return _update(encoder, args), *_measure(encoder, args)[1:]
-
-
 _SOFT = Rule(
-    condition=lambda encoder, args: encoder - _update(encoder, args),
-    solve=lambda jacobian, rhs, encoder, args: solve_self_consistent(jacobian, rhs, encoder, args[0].mass),
-    read=_measure_soft,
+    condition=lambda encoder, args: jax.tree.map(jnp.subtract, encoder, args[0].update(encoder, args[1])),
+    solve=_solve,
+    # Rows without mass are outside the linear solve, and one more update gives them their derivative.
+    read=lambda encoder, args: (args[0].update(encoder, args[1]), *_measure(encoder, args)[1:]),
 )
 _HARD = Rule(
     condition=lambda encoder, _: encoder - detach(encoder), solve=lambda _, rhs, *__: rhs, read=_measure

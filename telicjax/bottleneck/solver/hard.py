@@ -16,6 +16,7 @@ from telicjax.core.logspace import normalize
 from telicjax.core.status import verdict
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import Outcome, converge
+from telicjax.numerics.settings import Settings
 
 _RESTARTS_PER_FINALIST = 6
 _TRIAL_ROUNDS = 6
@@ -31,10 +32,8 @@ def find_partition(
     width: int,
     size: ArrayLike,
     key: PRNGKeyArray,
-    *,
     restarts: int,
-    max_steps: ArrayLike,
-    valid: ArrayLike = True,
+    settings: Settings,
     price: Array | None = None,
 ) -> tuple[Outcome[Int[Array, " X"]], Int[Array, "finalists X"]]:
     """The most relevant partition found into `size <= width` clusters, and good ones that differ.
@@ -47,7 +46,9 @@ def find_partition(
     labels = seed_partitions(coarse, width, size, restarts, seed_key)
     if source.joint.size * width <= _SMALL_TABLE:
         labels = shuffle_half(labels, size, seed_key)
-        labels = jax.vmap(lambda start: _move_exactly(moves, start, _FINAL_ROUNDS, valid).state)(labels)
+        labels = jax.vmap(lambda start: _move_exactly(moves, start, _FINAL_ROUNDS, settings.valid).state)(
+            labels
+        )
         scores = jax.vmap(moves.score)(jax.vmap(moves.sums)(labels))
     else:
         rounds = _FINAL_ROUNDS if coarse is source else _TRIAL_ROUNDS
@@ -59,7 +60,7 @@ def find_partition(
     elif coarse is not source:
         finalists, scores = _move_together(moves, finalists, _FINAL_ROUNDS)
         best = finalists[jnp.argmax(scores)]
-    outcome = _move_exactly(moves, best, max_steps, valid)
+    outcome = _move_exactly(moves, best, settings.max_steps, settings.valid)
     labels = _first_copies(moves.sums(outcome.state))[outcome.state]
     return outcome._replace(state=_in_order_of_appearance(moves.members(labels))), finalists
 
@@ -112,9 +113,7 @@ def _best_distinct(members: Float[Array, "R T X"], scores: Float[Array, " R"], s
     return jax.lax.scan(pick, ranks, length=-(-len(scores) // _RESTARTS_PER_FINALIST))[1]
 
 
-def _move_exactly(
-    moves: Moves, labels: Int[Array, " X"], max_steps: ArrayLike, valid: ArrayLike
-) -> Outcome[Int[Array, " X"]]:
+def _move_exactly(moves: Moves, labels: Int[Array, " X"], max_steps: ArrayLike, valid: Array) -> Outcome:
     """Visit, one by one, the items that a bound leaves in doubt, until none of them gains by moving."""
 
     def sweep(labels: Array) -> tuple[Array, Array, Array]:

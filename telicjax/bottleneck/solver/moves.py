@@ -97,9 +97,8 @@ class Moves(eqx.Module):
                 join, stay, part = _chords(margin, typical)
                 tangents = 1 + jnp.log(floored(jnp.stack([margin + typical, jnp.maximum(margin - part, 0)])))
                 slopes -= tangents
-                offsets -= jnp.stack([typical * (join - tangents[0]), part * (stay - tangents[1])]).sum(
-                    (2, 3)
-                )
+                intercepts = jnp.stack([typical * (join - tangents[0]), part * (stay - tangents[1])])
+                offsets -= intercepts.sum((2, 3))
         gains = self._choose(labels, *(jax.vmap(self._apply)(slopes) + offsets[..., None]))
         own = self.members(labels) > 0
         return jnp.where(own, -jnp.inf, gains).max(0) - jnp.where(own, gains, 0).sum(0)
@@ -110,9 +109,7 @@ class Moves(eqx.Module):
     def _choose(self, labels: Array, joining: Array, staying: Array) -> Array:
         return jnp.where(self.open[:, None], jnp.where(self.members(labels) > 0, staying, joining), -jnp.inf)
 
-    def _total(
-        self, function: Callable[..., Array], *tables: Array, signed: bool = True
-    ) -> Float[Array, " T"]:
+    def _total(self, function: Callable[..., Array], *tables: Array, signed: bool = True) -> Array:
         total = jnp.zeros(len(self.open), self.rows.dtype)
         for (sign, axes), weight in zip(self.terms, self.weights, strict=True):
             values = function(*(table.sum(axes, keepdims=True) for table in tables))
@@ -123,8 +120,5 @@ class Moves(eqx.Module):
 def _chords(sums: Array, step: Array) -> tuple[Array, Array, Array]:
     """The slopes of `x log x` over a step up and over as much of one down as fits, and that much."""
     present, part = _xlogx(sums), jnp.minimum(step, floored(sums))
-    return (
-        (_xlogx(sums + step) - present) / step,
-        (present - _xlogx(jnp.maximum(sums - part, 0))) / part,
-        part,
-    )
+    up, down = _xlogx(sums + step) - present, present - _xlogx(jnp.maximum(sums - part, 0))
+    return up / step, down / part, part

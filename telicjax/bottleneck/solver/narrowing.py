@@ -1,38 +1,33 @@
 """Iterating on only the clusters in use, which are often few. Shapes are fixed, so there are three widths."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from telicjax.bottleneck.solver.soft import relax
 from telicjax.bottleneck.solver.source import Source
 from telicjax.numerics.loop import Outcome, when
+from telicjax.numerics.settings import Settings
 
 # Narrower encoders take too little time to pay for compiling the iteration three times.
 _WIDE = 128
 _LEAST_SEEDS = 12
 
 
-def relax_in_use(
-    source: Source,
-    beta: Float[Array, ""],
-    encoder: Float[Array, "X T"],
-    *,
-    tolerance: ArrayLike,
-    max_steps: ArrayLike,
-) -> Outcome[Float[Array, "X T"]]:
+def relax_in_use(source: Source, beta: Array, encoder: Float[Array, "X T"], settings: Settings) -> Outcome:
     """`relax`, up to the order of the clusters."""
     total, in_use = encoder.shape[1], encoder.sum(0) > 0
     if total < _WIDE:
-        return relax(source, beta, encoder, tolerance=tolerance, max_steps=max_steps)
+        return relax(source, beta, encoder, settings)
     order, chosen = jnp.argsort(~in_use), _width_for(in_use.sum(), total)
 
     def at(width: int, _: Outcome) -> Outcome:
         narrow = encoder if width == total else encoder[:, order[:width]]
         # Under `vmap` every width runs that any lane chose, and the other lanes take no step.
-        limit = jnp.where(chosen == width, max_steps, 0)
-        found = relax(source, beta, narrow, tolerance=tolerance, max_steps=limit)
+        limit = jnp.where(chosen == width, settings.max_steps, 0)
+        found = relax(source, beta, narrow, dataclasses.replace(settings, max_steps=limit))
         return found._replace(state=jnp.pad(found.state, ((0, 0), (0, total - width))))
 
     found = Outcome(encoder, jnp.int32(0), jnp.zeros((), encoder.dtype), jnp.int32(0))

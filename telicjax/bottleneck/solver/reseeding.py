@@ -30,9 +30,7 @@ def reseed(
     return (1 - blur) * encoder + blur * matmul(weights, encoder)[None]
 
 
-def tidy(
-    weights: Float[Array, " X"], encoder: Array, tolerance: Array
-) -> tuple[Float[Array, "X T"], Bool[Array, ""]]:
+def tidy(weights: Float[Array, " X"], encoder: Array, tolerance: Array) -> tuple[Array, Bool[Array, ""]]:
     """The encoder with vanishing clusters dropped and copies merged, and whether it had any.
 
     Clusters count as copies if an iteration that stopped at this tolerance could not have told them apart.
@@ -42,17 +40,14 @@ def tidy(
     mass = joint.sum(0)
     faint = jnp.where(joint > 0, encoder, 0).max(0) < jnp.minimum(closeness, 0.5 / len(mass))
     amplitudes = jnp.sqrt(normalize(joint, 0))
-    clusters = jnp.arange(len(mass))
-    alike = (matmul(transposed(amplitudes), amplitudes) > 1 - closeness) | (
-        clusters[:, None] == clusters[None]
-    )
+    alike = (matmul(transposed(amplitudes), amplitudes) > 1 - closeness) | jnp.eye(len(mass), dtype=bool)
     # The heaviest of each cluster's copies. XLA finds a least rank many times faster than an argmax.
     heaviest = jnp.argsort(-mass)
     ranks = jnp.argsort(heaviest).astype(jnp.float32)
-    heir = heaviest[jnp.where(alike, ranks[None], len(mass)).min(1).astype(jnp.int32)]
-    heir = heir[heir]
-    inherited = jnp.where((heir[:, None] == clusters[None]) & ~faint[:, None], mass[:, None], 0).sum(0)
+    into = heaviest[jnp.where(alike, ranks[None], len(mass)).min(1).astype(jnp.int32)]
+    joins = into[into][:, None] == jnp.arange(len(mass))[None]
+    merged_mass = jnp.where(joins & ~faint[:, None], mass[:, None], 0).sum(0)
     # Copies have the same p(x|t), so merging them rescales one. An item left with none joins them all.
-    merged = encoder * safe_divide(inherited, mass)[None]
-    merged = normalize(jnp.where(merged.sum(1, keepdims=True) > 0, merged, inherited[None]))
-    return merged, jnp.any((mass > 0) & (inherited == 0))
+    merged = encoder * safe_divide(merged_mass, mass)[None]
+    merged = normalize(jnp.where(merged.sum(1, keepdims=True) > 0, merged, merged_mass[None]))
+    return merged, jnp.any((mass > 0) & (merged_mass == 0))

@@ -8,15 +8,14 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.solver.source import Source, table_information
 from telicjax.core.logspace import normalize
+from telicjax.core.random import draw
 from telicjax.numerics.linear.dense import einsum, matmul
 from telicjax.numerics.loop import when
 
 _CANDIDATES = 3
 
 
-def seed_partitions(
-    source: Source, width: int, size: ArrayLike, count: int, key: PRNGKeyArray
-) -> Int[Array, "count X"]:
+def seed_partitions(source: Source, width: int, size: ArrayLike, count: int, key: PRNGKeyArray) -> Array:
     """`count` partitions of the items into `size <= width` clusters; `size` may be traced."""
     draws = jax.random.uniform(key, (count, width, _CANDIDATES), source.joint.dtype)
     table = source.joint.reshape(len(source.joint), -1)
@@ -44,18 +43,12 @@ def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:
     groups = max(48, 4 * width, 3 * math.isqrt(contexts))
     if contexts <= groups:
         return source
-    witnesses = min(items, max(128, groups))
-    draws = jax.random.uniform(key, (groups + witnesses,), source.joint.dtype)
-    sample = source.joint if witnesses == items else source.joint[draw(source.mass, draws[groups:])]
+    sampled = min(items, max(128, groups))
+    draws = jax.random.uniform(key, (groups + sampled,), source.joint.dtype)
+    sample = source.joint if sampled == items else source.joint[draw(source.mass, draws[groups:])]
     labels = _spread(sample.swapaxes(0, 1).reshape(contexts, -1), groups, draws[:groups, None])
     members = jax.nn.one_hot(labels, groups, dtype=source.joint.dtype)
     return Source(einsum("xzy,zg->xgy", source.joint, members), source.synergy)
-
-
-def draw(weights: Float[Array, " N"], uniforms: Float[Array, " count"]) -> Int[Array, " count"]:
-    """Indices in proportion to the weights, one for each uniform number."""
-    ends = jnp.cumsum(weights)
-    return jnp.sum(ends[None, :-1] <= uniforms[:, None] * ends[-1], axis=1, dtype=jnp.int32)
 
 
 def _spread(table: Float[Array, "N J"], size: ArrayLike, draws: Float[Array, "width C"]) -> Int[Array, " N"]:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from telicjax.core.information import conditional_information
+from telicjax.core.information import conditional_information, normalize_table
 from telicjax.core.logspace import normalize, safe_divide, safe_log
 from telicjax.numerics.linear.dense import matmul, transposed
 
@@ -53,12 +53,15 @@ class Source(eqx.Module):
         odds = self._odds(pooled, beta)
         return (odds / odds.sum(0, keepdims=True)).T
 
+    def update(self, encoder: Float[Array, "X T"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
+        """The self-consistent update."""
+        return self.encode(self.pool(normalize(encoder)), beta)
+
     def repool(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "T Z Y"]:
         """`pool(encode(pooled, beta))`, without forming the encoder."""
         odds = self._odds(pooled, beta)
-        return matmul(odds, self.joint.reshape(len(self.mass), -1) / odds.sum(0)[:, None]).reshape(
-            pooled.shape
-        )
+        rows = self.joint.reshape(len(self.mass), -1) / odds.sum(0)[:, None]
+        return matmul(odds, rows).reshape(pooled.shape)
 
     def gain(self, pooled: Float[Array, "T Z Y"]) -> Float[Array, "T Z Y"]:
         """The pointwise relevance of each cluster, up to what no clustering changes."""
@@ -69,10 +72,14 @@ class Source(eqx.Module):
         return gain
 
     def _odds(self, pooled: Array, beta: Array) -> Float[Array, "T X"]:
-        logits = safe_log(pooled.sum((1, 2)))[:, None] + matmul(
-            beta * self.gain(pooled).reshape(len(pooled), -1), self.profiles
-        )
+        fit = matmul(beta * self.gain(pooled).reshape(len(pooled), -1), self.profiles)
+        logits = safe_log(pooled.sum((1, 2)))[:, None] + fit
         return jnp.exp(logits - jax.lax.stop_gradient(logits.max(0, keepdims=True)))
+
+
+def as_joint(table: Array, valid: Array) -> Array:
+    """The table normalized. An invalid one is replaced, so that its NaN cannot reach a shared parameter."""
+    return normalize_table(jnp.where(valid, table, 1))
 
 
 def floored(probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
