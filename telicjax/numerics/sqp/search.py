@@ -71,7 +71,9 @@ def minimize_within(
         target = tolerance * size + 16 * eps**2 * shape.nonnegative
         noise = _noise(search, jnp.minimum(search.penalties, 2 * jnp.abs(search.multipliers)), shape)
         # Where rounding stops the gap from falling, it is enough that it is below the value's own rounding.
-        target = jnp.maximum(target, jnp.where(idle >= _PATIENCE // 5, noise, 0))
+        # Multipliers that cancel swell that estimate, and would pass a search that still descends.
+        rounding = noise * jnp.minimum(32 * _uncancelled(search), 1)
+        target = jnp.maximum(target, jnp.where(idle >= _PATIENCE // 5, rounding, 0))
         flat = search.feasible & (gap <= target) & (accept | old.escaping)
         failed = old.escaping & ~accept
         escape = escape_move(search, shape, noise + tolerance**0.5 * size / 8, failed * old.move)
@@ -114,6 +116,12 @@ def _noise(search: Search, prices: Array, shape: Shape) -> Array:
     return 16 * jnp.finfo(sizes.dtype).eps * total
 
 
+def _uncancelled(search: Search) -> Array:
+    """The share of the bounds' pulls on the parameters that is left in their sum."""
+    pulls = search.multipliers[:, None] * search.point.jacobian[1:]
+    return jnp.fmin(jnp.abs(pulls.sum(0)).sum() / jnp.abs(pulls).sum(), 1)
+
+
 def _judge(search: Search, new: Point, bounds: Bounds, shape: Shape, noise: Array) -> tuple[Array, ...]:
     """Whether the move is safe, is low enough and made headway, and the share of it to try if it fails."""
     old, penalties = search.point, search.penalties
@@ -133,8 +141,7 @@ def _judge(search: Search, new: Point, bounds: Bounds, shape: Shape, noise: Arra
     fall = -matmul(search.weights, new.values - old.values)
     rescued = (search.idle >= _PATIENCE // 8) & (fall > jnp.maximum(noise, search.gap / 4))
     # Nearly parallel bounds have vast multipliers that cancel, for which a merit function charges in full.
-    pulls = search.multipliers[:, None] * old.jacobian[1:]
-    cancel = jnp.abs(pulls).sum() > 10 * jnp.abs(pulls.sum(0)).sum()
+    cancel = _uncancelled(search) < 0.1
     rescued |= cancel & (fall > jnp.maximum(noise / 8, -matmul(search.weights, expected - old.values) / 10))
     to_leeway = jnp.clip(jax.lax.rsqrt(1 + excess), 0.1, 0.5)
     shrink = jnp.where(excess > 1, to_leeway, shortening(after - before, slope))
