@@ -33,6 +33,7 @@ from telicjax.policies.distributions import Categorical, Normal
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.networks import MLPPolicy, RecurrentPolicy
 from telicjax.policies.rollouts import rollout
+from telicjax.policies.stepwise import StepPolicy
 from telicjax.policies.storage import load_policy, save_policy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.frontier import frontier
@@ -58,6 +59,7 @@ from telicjax.telic.control.reachability import Reachability, Reason
 from telicjax.telic.control.waypoints import Waypoints, place_waypoints
 from telicjax.telic.experiences.arrival import arrival_experiences
 from telicjax.telic.experiences.base import AbstractExperiences
+from telicjax.telic.experiences.causal import CausalExperiences
 from telicjax.telic.experiences.closed_form import BanditExperiences, WalkExperiences
 from telicjax.telic.experiences.finite import FiniteExperiences
 from telicjax.telic.experiences.markov import MarkovExperiences
@@ -99,6 +101,7 @@ __all__ = [
     "BestPolicy",
     "Bottleneck",
     "Categorical",
+    "CausalExperiences",
     "Comparison",
     "EfficiencyCurve",
     "Environment",
@@ -140,6 +143,7 @@ __all__ = [
     "SampledExperiences",
     "Simulator",
     "Status",
+    "StepPolicy",
     "TabularPolicy",
     "TaskFamily",
     "TelicLearner",

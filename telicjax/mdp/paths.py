@@ -32,6 +32,11 @@ class Weights(NamedTuple):
         """The logarithm of the whole weight."""
         return jnp.where(self.factor == 0, -jnp.inf, self.log)
 
+    def log_ratio(self, other: "Weights") -> Float[Array, "*shape"]:
+        """The ratio's logarithm, or 0 where either weight is 0."""
+        usable = (self.exact_log > -jnp.inf) & (other.exact_log > -jnp.inf)
+        return jnp.where(usable, self.log, 0) - jnp.where(usable, other.log, 0)
+
     def total(self) -> Self:
         """The sum over the first axis."""
         peak, shares = self.shares()

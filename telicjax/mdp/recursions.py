@@ -5,11 +5,11 @@ from typing import Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from telicjax.core.information import Cumulants
 from telicjax.mdp.paths import Paths, Weights
-from telicjax.mdp.semirings import Centred, Logarithmic, Scaled
+from telicjax.mdp.semirings import ActionDivergence, Centred, Escapes, Logarithmic, Scaled
 from telicjax.numerics.loop import when
 
 
@@ -54,6 +54,18 @@ def path_cumulants(paths: Paths, features: Float[Array, "K J S"], horizon: int) 
     """
     features = jnp.pad(features, ((0, 0), (0, 0), (0, 1)))
     return backward(Centred(Logarithmic(*_with_sink(paths, 0.0, 0.0)), features), horizon)
+
+
+def action_divergence(paths: Paths, log_policy: Float[Array, "A S"], horizon: int) -> Float[Array, ""]:
+    """`Σ_t E[KL(P(a | history) || π(a|s))]`, for paths drawn by weight whose edges are grouped by action."""
+    return backward(ActionDivergence(Logarithmic(*_with_sink(paths, 0.0, 0.0)), log_policy), horizon)
+
+
+def escapes(paths: Paths, other: Paths, horizon: int) -> Bool[Array, ""]:
+    """Whether some path has weight in the first graph and none in the other."""
+    semiring = Escapes(*jax.lax.stop_gradient((paths, other)))
+    needed = jnp.any(semiring.possible & semiring.edges)
+    return when(needed, lambda _: backward(semiring, horizon), semiring.finish(semiring.first, 0))
 
 
 def _with_sink(paths: Paths, ended: ArrayLike, unfinished: ArrayLike) -> tuple[Paths, Array]:

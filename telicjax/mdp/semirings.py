@@ -13,11 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
 from telicjax.core.arrays import fold, gather, rows_of, total_of
-from telicjax.core.information import Cumulants
-from telicjax.core.logspace import safe_log
+from telicjax.core.information import Cumulants, relative_entropy
+from telicjax.core.logspace import normalize, safe_log
 from telicjax.mdp.paths import Paths, Weights, constant, whole
 from telicjax.numerics.linear.dense import symmetric
-from telicjax.numerics.loop import when
 
 # XLA otherwise repeats a gather or an exponential inside each of the loops that use it.
 _stored = jax.lax.optimization_barrier
@@ -111,7 +110,8 @@ class Centred:
         weights, shares = self.weights.with_shares(weights)
         means = [f + (gather(m, successors) - e) for f, m, e in zip(self.features, means, extra, strict=True)]
         spreads = [gather(spread, successors) for spread in spreads]
-        return weights, *self._pool(*_stored((shares, means)), spreads), shift + extra
+        shares, means = _stored((shares, means))
+        return weights, *self._pool(shares, means, spreads), shift + extra
 
     def finish(self, carry: tuple, horizon: int) -> Cumulants:
         (values, scale), means, spreads, shift = carry
@@ -129,23 +129,38 @@ class Centred:
         return centres, [fold(jnp.add, shares * term) * inverse for term in terms]
 
 
-class Reachable:
-    """Each node holds whether a path of positive weight, however small, uses one of the marked edges."""
+class ActionDivergence:
+    """Each node holds `Logarithmic`'s weight, and the divergence still to come of actions from a policy."""
 
-    def __init__(self, paths: Paths, edges: Bool[Array, "J S"], start: Bool[Array, " S"]) -> None:
-        self.paths, self.edges, self.start, self.first = paths, edges, start, jnp.zeros_like(start)
+    def __init__(self, weights: Logarithmic, log_policy: Float[Array, "A S"]) -> None:
+        self.weights, self.first = weights, (weights.first, jnp.zeros_like(weights.first[0]))
+        self.log_policy = jnp.pad(log_policy, ((0, 0), (0, 1)))
+
+    def step(self, carry: tuple) -> tuple:
+        weights, shares = self.weights.with_shares(carry[0])
+        shares = normalize(shares, 0)
+        taken = shares.reshape(len(self.log_policy), -1, shares.shape[1]).sum(1)
+        here = relative_entropy(safe_log(taken), self.log_policy, 0)
+        return weights, here + jnp.sum(shares * gather(carry[1], self.weights.paths.successors), 0)
+
+    def finish(self, carry: tuple, horizon: int) -> Float[Array, ""]:
+        return jnp.sum(normalize(_log_total(self.weights.paths.start, carry[0][0])[1]) * carry[1])
+
+
+class Escapes:
+    """Each node holds whether a path of positive weight, however small, has none in another graph."""
+
+    def __init__(self, paths: Paths, other: Paths) -> None:
+        self.paths, self.other, self.first = paths, other, jnp.zeros(paths.start.log.shape, bool)
         self.possible = paths.edges.exact_log > -jnp.inf
-        self.needed = jnp.any(self.possible & edges)
+        self.edges = (other.edges.exact_log == -jnp.inf) | (paths.successors != other.successors)
 
     def step(self, carry: Array) -> Array:
-        def spread(ahead: Array) -> Array:
-            return jnp.any(self.possible & (self.edges | jnp.append(ahead, False)[self.paths.successors]), 0)
-
-        return when(self.needed, spread, carry)
+        return jnp.any(self.possible & (self.edges | jnp.append(carry, False)[self.paths.successors]), 0)
 
     def finish(self, carry: Array, horizon: int) -> Bool[Array, ""]:
-        """Whether some whole path does, or has a marked start."""
-        return jnp.any((self.paths.start.exact_log > -jnp.inf) & (self.start | carry))
+        ours, theirs = (paths.start.exact_log > -jnp.inf for paths in (self.paths, self.other))
+        return jnp.any(ours & (~theirs | carry))
 
 
 def _least_finite(logs: Array) -> Array:

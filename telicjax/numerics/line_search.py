@@ -4,12 +4,12 @@ Solvers call it once for each evaluation, so that the lanes of a batch never wai
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 Scalar = Float[Array, ""]
 
 
-def sufficient(rise: Scalar, slope: Scalar, onward: Scalar, noise: Scalar) -> Bool[Array, ""]:
+def sufficient(rise: Scalar, slope: Scalar, onward: Scalar, noise: ArrayLike) -> Bool[Array, ""]:
     """Armijo's test of a move that changed the value by `rise`, with `slope` at its start.
 
     Once the change is within rounding `noise`, the slope at its end, `onward`, decides (Hager and Zhang).

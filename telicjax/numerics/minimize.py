@@ -80,13 +80,15 @@ def minimize(
 def _minimize(objective: Traced, start: PyTree, settings: Settings) -> Minimum:
     flat, unravel = ravel_pytree(start)
     loss = eqx.Partial(lambda objective, x: objective(unravel(x)), objective)
-    frozen, limits = detach(loss), {"max_steps": settings.max_steps, "valid": settings.valid}
-    if settings.tolerance is None:
-        outcome = refine(lambda *_: (frozen, None), flat, **limits)
+    frozen, tolerance, steps = detach(loss), settings.tolerance, settings.max_steps
+
+    def evaluate(x: Array, _: None) -> tuple[Array, Array, None]:
+        return *jax.value_and_grad(frozen)(x), None
+
+    if tolerance is None:
+        outcome = refine(lambda *_: (frozen, None), flat, max_steps=steps, valid=settings.valid)
     else:
-        outcome = descend(
-            lambda x, _: (*jax.value_and_grad(frozen)(x), None), flat, tolerance=settings.tolerance, **limits
-        )
+        outcome = descend(evaluate, flat, tolerance=tolerance, max_steps=steps, valid=settings.valid)
     best, value = at_minimum(loss, outcome, settings.on_failure)
     return Minimum(*outcome[1:], unravel(best), value)
 

@@ -20,6 +20,7 @@ from telicjax.policies.acting import ActionSpace, PolicyLike, acting_in, require
 from telicjax.policies.distributions import AbstractCategorical, Distribution
 from telicjax.policies.scores import policy_score
 from telicjax.policies.snapshots import decide, snapshot
+from telicjax.policies.stepwise import StepPolicy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.rollouts import Rollouts
@@ -56,7 +57,8 @@ def rollout(
     """
     if isinstance(env, TaskFamily):
         env = _task(env, goal)
-    if goal is not None and isinstance(policy, TabularPolicy) and policy.logits.ndim == 3:
+    tables = isinstance(policy, TabularPolicy | StepPolicy)
+    if goal is not None and tables and policy.logits.ndim == 3 + isinstance(policy, StepPolicy):
         policy = policy.for_goal(goal)
     sizes = require_sampling(env, horizon, n_samples)
     stage = Stage(env)
@@ -189,7 +191,7 @@ def simulate(policy: PolicyLike, env: World, horizon: int, size: int, key: PRNGK
     def step(carry: tuple, inputs: tuple) -> tuple[tuple, tuple]:
         (state, observation, memory, running, log_prob), (noise, world_noise) = carry, inputs
         choice = actor(observation, memory)
-        action = choice.quantile(noise) if numbered else choice.sample(noise)
+        action = choice.quantile(noise) if isinstance(choice, AbstractCategorical) else choice.sample(noise)
         action = jax.tree.map(lambda leaf: jnp.where(running, leaf, jnp.zeros_like(leaf)), action)
         arrival, done = move(world_noise, state, action)
         arrival = jax.tree.map(
@@ -198,7 +200,7 @@ def simulate(policy: PolicyLike, env: World, horizon: int, size: int, key: PRNGK
         seen = observe(arrival)
         memory = actor.update(memory, observation, action, seen)
         log_prob += jnp.where(running, choice.log_prob(action), 0)
-        return (arrival, seen, memory, running & ~done, log_prob), (arrival, action, running)
+        return (arrival, seen, memory, running & jnp.logical_not(done), log_prob), (arrival, action, running)
 
     start = (*first, jnp.ones(size, bool), jnp.zeros(size, dtype))
     (*_, running, log_probs), steps = jax.lax.scan(jax.vmap(step), start, (noise, world_noise[1:]))

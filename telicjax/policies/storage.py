@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from telicjax.io.atomic import write_atomically
 from telicjax.io.results import require_known_format
+from telicjax.policies.stepwise import StepPolicy
 from telicjax.policies.tabular import TabularPolicy
 
 FORMAT_VERSION = 1
@@ -34,7 +35,7 @@ def save_policy(policy: PyTree, path: str | Path, *, overwrite: bool = False) ->
 
 
 def load_policy(path: str | Path, like: PyTree = None) -> PyTree:
-    """Read a policy. Any but a `TabularPolicy` needs `like`, a policy built the same way.
+    """Read a policy. Any but a `TabularPolicy` or `StepPolicy` needs `like`, a policy built the same way.
 
     Examples:
         >>> tx.save_policy(tx.GaussianPolicy(2.0), "policy.npz")
@@ -49,9 +50,10 @@ def load_policy(path: str | Path, like: PyTree = None) -> PyTree:
     require_known_format(path, arrays.pop("format_version", np.array(None)).item(), FORMAT_VERSION)
     kind = str(arrays.pop("kind"))
     if like is None:
-        if kind != TabularPolicy.__name__:
+        tables = {table.__name__: table for table in (TabularPolicy, StepPolicy)}
+        if kind not in tables:
             raise ValueError(f"{path} holds a {kind}; pass like=, a policy built the same way")
-        return TabularPolicy(arrays["policy.logits"])
+        return tables[kind](arrays["policy.logits"])
     wanted, found = (
         {name: np.shape(leaf) for name, leaf in tree.items()} for tree in (_named_leaves(like), arrays)
     )

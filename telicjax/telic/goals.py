@@ -98,6 +98,12 @@ class MappedExperiences(AbstractExperiences):
     def divergence(self, other: PyTree) -> Float[Array, ""]:
         return self.base.divergence(other.base if isinstance(other, MappedExperiences) else other)
 
+    def causal(self) -> "MappedExperiences":
+        return MappedExperiences(self.base.causal(), self.matrix)
+
+    def policy_divergence(self) -> Float[Array, ""]:
+        return self.base.policy_divergence()
+
     def tilted(self, multipliers: Float[Array, " J"] | Refined) -> "MappedExperiences":
         return MappedExperiences(self.base.tilted(self._on_base(multipliers)), self.matrix)
 

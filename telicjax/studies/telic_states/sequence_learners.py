@@ -101,7 +101,7 @@ def train(
             return Assessment(value, gradient, lambda x: loss(x, step)[0], status, chance, None)
 
         # Adam's usual 1e-8 would swamp the reward gradient of a rare event, and so weaken that baseline.
-        scaling = optax.conditionally_transform(optax.scale_by_adam(eps=1e-15), lambda _: adam)
+        scaling = optax.conditionally_transform(optax.scale_by_adam(eps=1e-15), lambda step, **_: adam)
         optimizer = Optimizer(optax.chain(scaling, optax.scale(-rate)), logits)
         end = training.train(assess, logits, optimizer, None, jnp.zeros(()), length=config.updates + 1)
         return end.parameters, {"updates": end.trips - 1, "first_chance": end.history[0]}

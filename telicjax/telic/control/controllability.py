@@ -55,7 +55,8 @@ def reachable_states(
     """
     explorer = Explorer(experiences_of, policy, states, delta, per_step, tolerance, max_steps)
     explorer.exhaust()
-    findings = [finding_for(explorer, i, Reason.NOT_FOUND) for i in range(len(explorer.states))]
+    reason = Reason.TOO_FAR if explorer.stranded() else Reason.NOT_FOUND
+    findings = [finding_for(explorer, i, reason) for i in range(len(explorer.states))]
     return summarize(explorer, findings, {})
 
 

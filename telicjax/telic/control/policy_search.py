@@ -19,6 +19,7 @@ from telicjax.numerics.loop import Outcome
 from telicjax.numerics.parameters import as_parameters, flatten, strongly_typed
 from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.model import Search
+from telicjax.telic.control.solver.bound import least_complexity
 from telicjax.telic.control.solver.family import ExperiencesOf, Family, Target, TracedFamily, trace_family
 from telicjax.telic.control.solver.kkt import Program, differentiable
 from telicjax.telic.control.solver.programs import enter, spend
@@ -40,8 +41,10 @@ class NearestPolicy(AbstractResult):
         complexity: that divergence. It is at least the telic distance, which may also tilt the environment.
         moments: `E_θ[f]`.
         multipliers: the derivative of `complexity` in the bound that each feature presses on.
-        shortfall: the least telic distance to the state that any policy tried had. In an infeasible lane,
-            `+inf` proves that no distribution is in the state; less is only where the search ended.
+        shortfall: the least telic distance to the state that any policy tried had; `+inf` if no
+            distribution at all is in the state.
+        lower_bound: on the complexity of any policy in the state, so `+inf` proves that there is none. It is
+            the causal distance if the experiences have one and `θ` changes only their policy, and else 0.
 
     Examples:
         >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
@@ -54,8 +57,9 @@ class NearestPolicy(AbstractResult):
     moments: Float[Array, " K"]
     multipliers: Float[Array, " K"]
     shortfall: Float[Array, ""]
+    lower_bound: Float[Array, ""]
     _advice: ClassVar = SEARCH_ADVICE | {
-        Status.INFEASIBLE: "No policy was found in the state. If shortfall is finite, try another initial."
+        Status.INFEASIBLE: "No policy was found in the state. If lower_bound is finite, try another initial."
     }
 
 
@@ -210,23 +214,33 @@ def _curve[Result](search: Callable[..., Result], fixed: tuple, points: PyTree) 
     return eqx.filter_vmap(lambda point: search(*fixed, point))(points)
 
 
-def last_nearest(family: Family, state: TelicState, start: Array, settings: Settings) -> NearestPolicy:
-    """`nearest_policy` with a flat `policy`, and in an unsolved lane the last iterate's `complexity`."""
+def last_nearest(
+    family: Family, state: TelicState, start: Array, settings: Settings, least: ArrayLike = 0.0
+) -> NearestPolicy:
+    """`nearest_policy` with a flat `policy`, and in an unsolved lane the last iterate's `complexity`.
+
+    `least` is a lower bound on the complexity.
+    """
     fixed = detach((family, state, start))
     outcome, shortfall = enter(*fixed, settings.only_if(fixed[0].valid() & fixed[1].valid()))
+    proved = (least == jnp.inf) & (outcome.status < Status.INFEASIBLE) & (outcome.status != Status.CONVERGED)
+    outcome = outcome._replace(status=jnp.where(proved, Status.INFEASIBLE, outcome.status).astype(jnp.int32))
     point, multipliers = outcome.state[:2]
     active = (multipliers != 0) | (state.lower == state.upper)
     bounds = jnp.where(active, family.to_search(jnp.where(multipliers > 0, state.lower, state.upper)), 0)
     program = Program(family, None, bounds, active, jnp.asarray(False), point.metric)
     value, x, multipliers, _, moments = differentiable(program, outcome, point.values[1:], settings)
     multipliers = (multipliers / family.scale).astype(start.dtype)
-    return NearestPolicy(*outcome[1:], x, value, family.to_user(moments), multipliers, shortfall)
+    # Rounding must not leave the bound above an answer.
+    least = jnp.fmin(jnp.where(shortfall == jnp.inf, jnp.inf, least), bare(detach(value), outcome.status))
+    return NearestPolicy(*outcome[1:], x, value, family.to_user(moments), multipliers, shortfall, least)
 
 
 @jit
 def _nearest(given: TracedFamily, settings: Settings, initial: PyTree, state: TelicState) -> NearestPolicy:
     family, rebuild = Family(given), flatten(given.policy)[1]
-    found = last_nearest(family, state, flatten(initial)[0].astype(family.origin.dtype), settings)
+    start = flatten(initial)[0].astype(family.origin.dtype)
+    found = last_nearest(family, state, start, settings, least_complexity(family, state))
     complexity = bare(found.complexity, found.status)
     return dataclasses.replace(found, policy=rebuild(found.policy), complexity=complexity)
 

@@ -18,7 +18,7 @@ from telicjax.telic.state import TelicState
 
 
 class Reason(enum.StrEnum):
-    """Why a state was or was not reached. Only the first three are proofs.
+    """Why a state was or was not reached. Only the first four are proofs.
 
     Examples:
         >>> print(tx.Reason.NO_BUDGET)
@@ -26,8 +26,9 @@ class Reason(enum.StrEnum):
     """
 
     REACHED = "reached"
-    INFEASIBLE = "infeasible: no distribution that the policy can be changed into is in the state"
+    INFEASIBLE = "infeasible: nothing that the policy can be changed into is in the state"
     NO_BUDGET = "delta is 0, so the policy cannot change"
+    TOO_FAR = "no policy within delta of the default is in a new state"
     NOT_FOUND = "not reached by local search, which is not a proof"
     NO_PROGRESS = "no progress: local search found no policy within delta that is nearer to the state"
     SPLIT_LIMIT = "max_splits states were inserted before this one was reached"
@@ -46,6 +47,7 @@ class Reachability(AbstractResult):
         distances: the least telic distance to each state from any policy tried; 0 if it was reached.
         reasons: a `Reason` for each state.
         inserted: whether each state was added by `make_controllable`.
+        lower_bounds: each state's, as in `NearestPolicy`; 0 for an inserted one.
 
     Examples:
         >>> coin = lambda logits: tx.FiniteExperiences(jax.nn.log_softmax(logits), [0, 1])
@@ -60,6 +62,7 @@ class Reachability(AbstractResult):
     distances: list[float]
     reasons: list[Reason]
     inserted: list[bool]
+    lower_bounds: list[float]
     _advice: ClassVar = SEARCH_ADVICE | {
         Status.STEP_LIMIT: "Raise delta or max_splits, or max_steps if a step was not solved.",
         Status.NO_PROGRESS: "Check that some policy is in each state, or use float64 (JAX_ENABLE_X64=1).",
@@ -133,5 +136,9 @@ def summarize(explorer: Explorer, findings: list[Finding], failures: dict[Reason
     chains = [[policies[node] for node in path] for path in paths]
     divergences = [[node.divergence for node in path[1:]] for path in paths]
     worst = max(*statuses, *(failures.get(reason, Status.CONVERGED) for reason in reasons))
+    given = iter(explorer.least.tolist())
+    bounds = [0.0 if new else next(given) for new in inserted]
     status, residual, steps = jax.device_put((np.int32(worst), np.max(distances), np.int32(explorer.solves)))
-    return Reachability(status, residual, steps, states, chains, divergences, distances, reasons, inserted)
+    return Reachability(
+        status, residual, steps, states, chains, divergences, distances, reasons, inserted, bounds
+    )

@@ -17,6 +17,10 @@ from telicjax.numerics.linear.compensated import Pair, precise_dot
 from telicjax.numerics.linear.dense import matmul, square_root
 from telicjax.numerics.loop import when
 
+_NO_DYNAMICS = (
+    "cannot tell the policy from the environment; Markov, temporal, bandit and arrival experiences can"
+)
+
 
 class Precise(NamedTuple):
     """The tilted experiences, described in a way that features which nearly cancel do not spoil.
@@ -109,17 +113,19 @@ class AbstractExperiences(eqx.Module):
 
     def tilted(self, multipliers: Float[Array, " K"]) -> "AbstractExperiences":
         """The distribution proportional to `Q exp(λ·f)`."""
-        return TiltedExperiences(self, multipliers)
+        return TiltedExperiences(base=self, tilt=multipliers)
+
+    def causal(self) -> "AbstractExperiences":
+        """The same experiences, which a tilt changes only through the policy. See `CausalExperiences`."""
+        raise TypeError(f"{type(self).__name__} {_NO_DYNAMICS}")
+
+    def policy_divergence(self) -> Float[Array, ""]:
+        """The KL of tilted experiences' actions, given each history, from the untilted policy."""
+        raise TypeError(f"{type(self).__name__} {_NO_DYNAMICS}")
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
         """One Newton step's inputs. They are never differentiated."""
-
-        def mean_with_values(multipliers: Array) -> tuple[Array, tuple[Array, Array]]:
-            value, mean = jax.value_and_grad(self.log_partition)(multipliers)
-            return mean, (value, mean)
-
-        covariance, (value, mean) = jax.jacfwd(mean_with_values, has_aux=True)(multipliers)
-        return Cumulants(value, mean, covariance)
+        return cumulants_of(self.log_partition, multipliers)
 
     @property
     def refinable(self) -> bool:
@@ -167,7 +173,7 @@ class TiltedExperiences(AbstractTilted):
     """`Q exp(λ·f) / Z(λ)` for any `Q` with a `log_partition`."""
 
     base: AbstractExperiences
-    tilt: Float[Array, " K"]
+    tilt: Float[Array, " K"]  # pyright: ignore[reportIncompatibleVariableOverride]
 
     @property
     def n_features(self) -> int:
@@ -178,11 +184,40 @@ class TiltedExperiences(AbstractTilted):
 
     def divergence(self, other: AbstractExperiences) -> Float[Array, ""]:
         """`KL(self || other)`, where `other` is the base or another tilt of it."""
-        other = other if isinstance(other, TiltedExperiences) else TiltedExperiences(other, 0 * self.tilt)
+        other = (
+            other
+            if isinstance(other, TiltedExperiences)
+            else TiltedExperiences(base=other, tilt=0 * self.tilt)
+        )
         if type(other.base) is not type(self.base):
             raise ValueError("other must be these experiences' base, or another tilt of it")
         value = self.log_partition(other.tilt - self.tilt) + matmul(self.tilt - other.tilt, self.moments)
         return jnp.where(eqx.tree_equal(other.base, self.base), value, jnp.nan)
+
+
+def cumulants_of(log_partition: Callable[[Array], Array], multipliers: Float[Array, " K"]) -> Cumulants:
+    """By differentiating twice."""
+
+    def mean_with_values(multipliers: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, mean = jax.value_and_grad(log_partition)(multipliers)
+        return mean, (value, mean)
+
+    covariance, (value, mean) = jax.jacfwd(mean_with_values, has_aux=True)(multipliers)
+    return Cumulants(value, mean, covariance)
+
+
+def is_tilted(experiences: object) -> bool:
+    """Whether a kind that keeps its tilt has one, looking through wrappers."""
+    base = getattr(experiences, "base", None)
+    return getattr(experiences, "tilt", None) is not None or (base is not None and is_tilted(base))
+
+
+def require_untilted(experiences: AbstractExperiences) -> None:
+    """Raise unless the experiences are still those of a policy."""
+    if is_tilted(experiences):
+        raise ValueError(
+            "these experiences are a projection, which no policy need produce; call causal() first"
+        )
 
 
 def accumulated[Tree](field: Callable[[Tree], Array | None], tree: Tree, term: Array) -> Tree:

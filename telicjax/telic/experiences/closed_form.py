@@ -9,17 +9,19 @@ from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.boundary import log_of_probs
 from telicjax.core.checks import Valid, as_float, require_distribution, require_shape
-from telicjax.core.information import Cumulants
+from telicjax.core.information import Cumulants, kl
 from telicjax.core.logspace import log_normalize, logsumexp, normalize
 from telicjax.numerics.linear.dense import matmul
 from telicjax.policies.gaussian import GaussianPolicy
-from telicjax.telic.experiences.base import AbstractExperiences, Standard
+from telicjax.policies.tabular import TabularPolicy
+from telicjax.telic.experiences.base import AbstractExperiences, AbstractTilted, Standard, require_untilted
+from telicjax.telic.experiences.causal import CausalExperiences
 from telicjax.telic.experiences.finite import FiniteExperiences
 from telicjax.worlds.bandit import Bandit
 from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_density, gaussian_log_mass
 
 
-class BanditExperiences(AbstractExperiences):
+class BanditExperiences(AbstractTilted):
     """Independent pulls with fixed odds of each arm (Amir et al., Eq. 13). The feature is the number of wins.
 
     Attributes:
@@ -31,6 +33,9 @@ class BanditExperiences(AbstractExperiences):
     """
 
     pull: FiniteExperiences
+    bandit: Bandit
+    tilt: Float[Array, " 1"] | None
+    _default: Float[Array, " A"] = eqx.field(repr=False)
     horizon: int = eqx.field(static=True)
 
     def __init__(self, choice_probs: Float[ArrayLike, " A"], bandit: Bandit) -> None:
@@ -39,10 +44,8 @@ class BanditExperiences(AbstractExperiences):
         valid = require_distribution("choice_probs", choice_probs) & bandit.valid()
         log_probs = log_of_probs(normalize(choice_probs)[:, None] * bandit.outcome_probs).reshape(-1)
         wins = np.tile(np.array([0, 1], log_probs.dtype), len(choice_probs))
-        self.pull, self.horizon = (
-            FiniteExperiences(jnp.where(valid, log_probs, jnp.nan), wins),
-            bandit.horizon,
-        )
+        self.pull = FiniteExperiences(jnp.where(valid, log_probs, jnp.nan), wins)
+        self.bandit, self.horizon, self.tilt, self._default = bandit, bandit.horizon, None, choice_probs
 
     @property
     def n_features(self) -> int:
@@ -62,7 +65,16 @@ class BanditExperiences(AbstractExperiences):
         return self.horizon * self.pull.divergence(other.pull)
 
     def tilted(self, multipliers: Float[Array, " 1"]) -> "BanditExperiences":
-        return eqx.tree_at(lambda e: e.pull, self, self.pull.tilted(multipliers))
+        return eqx.tree_at(lambda e: e.pull, super().tilted(multipliers), self.pull.tilted(multipliers))
+
+    def causal(self) -> CausalExperiences:
+        require_untilted(self)
+        policy = TabularPolicy.from_probs(jnp.stack([self._default] * 2))
+        wins = jnp.arange(2, dtype=self.pull.features.dtype)[:, None]
+        return CausalExperiences(policy, self.bandit.environment, wins, self.horizon, True)
+
+    def policy_divergence(self) -> Float[Array, ""]:
+        return self.horizon * kl(self.choice_probs, self._default)
 
     def cumulants(self, multipliers: Float[Array, " 1"]) -> Cumulants:
         return Cumulants(*(self.horizon * value for value in self.pull.cumulants(multipliers)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -100,9 +101,9 @@ class SampledExperiences(AbstractTilted):
         if proposal is not None:
             _require_same_actions("proposal", proposal, self.policy, env, stage.observation)
         env = stage.world(self.policy)
-        features = of_episodes("features", features, stage, self.policy, horizon)
+        measure = of_episodes("features", features, stage, self.policy, horizon)
         self.rollouts, self.features, self.log_weights = _draw(
-            self.policy, proposal, env, features, horizon, n_samples, require_key(key)
+            self.policy, proposal, env, measure, horizon, n_samples, require_key(key)
         )
         self.env = env if isinstance(env, Environment) else None
         self.tilt, self.min_effective = None, as_float(as_setting(min_effective))
@@ -169,7 +170,7 @@ class SampledExperiences(AbstractTilted):
 def as_features(features: Features, env: World) -> Callable[[Rollouts], ArrayLike]:
     """A function of one episode, from any of the forms that `SampledExperiences` takes."""
     if is_goals(features):
-        return Automaton(features, env)
+        return Automaton(cast(Goals, features), env)
     if callable(features):
         return features
     if not isinstance(env, Environment):
@@ -193,7 +194,7 @@ def of_episodes(name: str, function: PyTree, stage: Stage, policy: PolicyLike, h
     return traced(numbers, stage.episode(policy, horizon), name=f"{name}(episode)")
 
 
-def remembering(policy: PolicyLike, features: Features) -> PolicyLike:
+def remembering(policy: PyTree, features: Features) -> PyTree:
     """A table with one more axis has the memory of the goals' automaton, as in `TemporalExperiences`."""
     if _has_contexts(policy) and isinstance(features, Automaton):
         return AutomatonPolicy(policy, features)  # pyright: ignore[reportCallIssue]

@@ -1,20 +1,24 @@
 """The experiences of temporal goals, handled exactly on environment × automaton."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from telicjax.core.checks import Valid, is_traced, require_count, require_shape
-from telicjax.core.logspace import logsumexp, normalize
+from telicjax.core.logspace import logsumexp
 from telicjax.core.sharding import jit
 from telicjax.mdp.absorption import Links, links_of
-from telicjax.numerics.linear.dense import matmul
 from telicjax.policies.acting import PolicyLike, tabulate
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.telic.experiences.base import AbstractTilted, Standard
+from telicjax.telic.experiences.base import AbstractTilted, Standard, require_untilted
+from telicjax.telic.experiences.causal import CausalExperiences
 from telicjax.telic.experiences.finite import FiniteExperiences
-from telicjax.telic.experiences.markov import MarkovExperiences
+from telicjax.telic.experiences.markov import (
+    MarkovExperiences,
+    actions_share_outcomes,
+    by_changes,
+    causal_by_changes,
+)
 from telicjax.telic.temporal.automaton import Automaton, Goals, as_automaton
 from telicjax.telic.temporal.outcomes import log_outcome_probs
 from telicjax.telic.temporal.policy import AutomatonPolicy
@@ -83,6 +87,13 @@ class TemporalExperiences(AbstractTilted):
             raise ValueError("other must be TemporalExperiences of the same goals")
         return _divergence(self, other)
 
+    def causal(self) -> CausalExperiences:
+        require_untilted(self)
+        return _causal(self, actions_share_outcomes(self.env))
+
+    def policy_divergence(self) -> Float[Array, ""]:
+        return by_changes(*_on_product(self), self.tilt).policy_divergence()
+
     def valid(self) -> Valid:
         return self.policy.valid(self.env.legal) & self.env.valid() & self.automaton.valid()
 
@@ -108,24 +119,23 @@ def _divergence(ours: TemporalExperiences, theirs: TemporalExperiences) -> Array
         blank = jnp.zeros_like(ours.env.initial)[:, None]
         pair = [MarkovExperiences(e.policy, e.env, blank, e.horizon) for e in (ours, theirs)]
     else:
-        pair = [_as_markov(e) for e in (ours, theirs)]
+        pair = [by_changes(*_on_product(e), e.tilt) for e in (ours, theirs)]
     return pair[0].divergence(pair[1])
 
 
-def _as_markov(experiences: TemporalExperiences) -> MarkovExperiences:
-    """The same episodes on the product, where whether a goal holds is a sum of changes along the way."""
-    automaton, env, tilt = experiences.automaton, experiences.env, experiences.tilt
+def _on_product(experiences: TemporalExperiences) -> tuple[TabularPolicy, Environment, Array, int]:
+    """The policy, the dynamics and which goals hold, by state of environment × automaton; and the horizon."""
+    automaton, env = experiences.automaton, experiences.env
     logits = jnp.broadcast_to(experiences.policy.logits, (automaton.n_states, *env.legal.shape))
-    product = automaton.product(env)
-    holds = jnp.repeat(automaton.holds.astype(logits.dtype), env.n_states, axis=0)
-    if tilt is not None:
-        bonus = matmul(holds, tilt)
-        bonus -= jax.lax.stop_gradient(jnp.where(product.initial > 0, bonus, -jnp.inf).max())
-        product = product.starting_from(normalize(product.initial * jnp.exp(jnp.minimum(bonus, 0))))
-    changes = holds[product.successors] - holds[:, None, None]
-    policy = TabularPolicy(logits.reshape(product.legal.shape))
-    markov = MarkovExperiences(policy, product, changes, experiences.horizon, per_successor=True)
-    return markov if tilt is None else markov.tilted(tilt)
+    product, holds = automaton.product(env), jnp.repeat(automaton.holds.astype(logits.dtype), env.n_states, 0)
+    return TabularPolicy(logits.reshape(product.legal.shape)), product, holds, experiences.horizon
+
+
+@jit
+def _causal(experiences: TemporalExperiences, shared: bool) -> CausalExperiences:
+    policy, product, holds, horizon = _on_product(experiences)
+    policy = TabularPolicy(jnp.where(experiences.valid(), policy.logits, jnp.nan))
+    return causal_by_changes(policy, product, holds, horizon, shared, experiences.automaton)
 
 
 @jit

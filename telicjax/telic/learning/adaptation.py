@@ -194,8 +194,8 @@ def _train(
         for name, function in (("features", features), ("progress", progress), ("features", stages))
     )
     task = _Task(stage.world(actor), measure, horizon, state, n_samples, progress, stages)
-    tolerance = None if tolerance is None else as_setting(tolerance)
-    settings = Optimizer(optimizer, parameters), require_count("steps", steps, 0), tolerance, require_key(key)
+    within = None if tolerance is None else as_setting(tolerance)
+    settings = Optimizer(optimizer, parameters), require_count("steps", steps, 0), within, require_key(key)
     parameters, *outcome = _descend(None if policy is None else actor, parameters, build, task, *settings)
     trained = eqx.combine(parameters, learner)
     return trained if type(trained) is type(given) else trained.policy, *outcome  # pyright: ignore[reportReturnType]
@@ -217,7 +217,7 @@ def _descend(
     def assess(parameters: PyTree, carried: tuple, trip: Array) -> Assessment[tuple]:
         evidence, grace = carried
         learner, step = build(parameters), jnp.minimum(trip, steps)
-        actors = {"policy": learner} if policy is None else {"policy": policy, "proposal": learner}
+        actors: PyTree = {"policy": learner} if policy is None else {"policy": policy, "proposal": learner}
 
         def draw(key: Array) -> SampledExperiences:
             return SampledExperiences(

@@ -156,7 +156,7 @@ def train_goal(
     objective: Callable,
     goal: PyTree,
     optimizer: Optimizer,
-    budget: Array | None,
+    budget: PyTree,
     steps: int,
     settings: Settings,
 ) -> LearnedGoal:

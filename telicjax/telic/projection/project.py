@@ -20,6 +20,7 @@ from telicjax.telic.experiences.base import (
     Refined,
     TiltedExperiences,
     behavior_of_kind,
+    is_tilted,
     precision_of,
     require_experiences,
 )
@@ -59,9 +60,26 @@ class Projection(AbstractResult):
     standard_error: Float[Array, ""]
     effective_samples: Float[Array, ""]
     last_distance: Float[Array, ""] = eqx.field(repr=False, metadata={"swept": False})
+    _of_policy: bool = eqx.field(static=True)
+
+    @property
+    def policy_share(self) -> Float[Array, ""]:
+        """The part of `distance` that tilts the choice of actions, `Σ_t E[KL(P*(a | history) || π(a|s))]`.
+
+        It needs Markov, temporal, bandit or arrival experiences, or their causal form.
+        """
+        if not self._of_policy:
+            raise ValueError("only the projection of a policy's own experiences can be split")
+        share = _policy_divergence(self.experiences, self.status.ndim)
+        return jnp.where(self.converged, jnp.minimum(share, self.distance), jnp.nan)
+
+    @property
+    def environment_share(self) -> Float[Array, ""]:
+        """The rest of `distance`, which tilts the first state and the outcomes of actions. No policy can."""
+        return self.distance - self.policy_share
 
     def _shown(self) -> dict[str, object]:
-        exact = np.all(np.isinf(self.effective_samples))
+        exact = np.isinf(np.asarray(self.effective_samples)).all()
         hidden = ("standard_error", "effective_samples") if exact else ()
         return {name: value for name, value in super()._shown().items() if name not in hidden}
 
@@ -185,6 +203,13 @@ _SOLUTION = Rule(
 )
 
 
+@jit
+def _policy_divergence(experiences: AbstractExperiences, batch_axes: int) -> Array:
+    if not batch_axes:
+        return experiences.policy_divergence()
+    return eqx.filter_vmap(lambda lane: _policy_divergence(lane, batch_axes - 1))(experiences)
+
+
 def _refined(experiences: AbstractExperiences, high: Array, refinement: tuple | None) -> PyTree:
     return Refined(high, *refinement) if refinement and experiences.refinable else high
 
@@ -197,7 +222,7 @@ def _project(
     dtype = precision_of(experiences)
     zeros = jnp.zeros(state.lower.shape, dtype)
     if not isinstance(experiences, AbstractExperiences):
-        experiences = TiltedExperiences(experiences, zeros)
+        experiences = TiltedExperiences(base=experiences, tilt=zeros)
     model, offset, scale, max_distance, resolution, counts = experiences.standardized()
     lower, upper = ((bound.astype(dtype) - offset) / scale for bound in (state.lower, state.upper))
     eps = jnp.finfo(dtype).eps
@@ -229,6 +254,7 @@ def _project(
         steps=outcome.steps,
         distance=bare(distance, status),
         last_distance=distance,
+        _of_policy=not is_tilted(experiences),
         multipliers=solution[0] / scale,
         moments=offset + scale * solution[1],
         experiences=experiences.tilted(tilt),

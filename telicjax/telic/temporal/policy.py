@@ -1,8 +1,11 @@
 """A policy whose memory is what a temporal goal says to remember."""
 
-from jaxtyping import Array, Int, PyTree
+from typing import cast
+
+from jaxtyping import Array, Float, Int, PyTree
 
 from telicjax.policies.acting import AbstractConditionedPolicy, PolicyLike
+from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.temporal.automaton import Automaton
 
 
@@ -23,6 +26,11 @@ class AutomatonPolicy(AbstractConditionedPolicy):
     @property
     def n_contexts(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.automaton.n_states
+
+    @property
+    def probs(self) -> Float[Array, "*T Q S A"]:
+        """Those of the inner policy, if it is a table."""
+        return cast(TabularPolicy, self.policy).probs
 
     def first_record(self, observation: PyTree) -> Int[Array, ""]:
         return self.automaton.start(observation)

@@ -187,7 +187,7 @@ def test_the_quick_recursion_matches_derivatives_of_the_path_sum(dtype, horizon)
 
     @jax.jit
     def cumulants(experiences):
-        paths = experiences._paths(multipliers)
+        paths = experiences._paths(experiences.features @ multipliers)
         features = experiences.features
         on_arrival = features.T if features.ndim == 2 else None
         return quick_cumulants(paths, experiences._on_edges(features, paths), on_arrival, horizon)

@@ -16,6 +16,7 @@ from telicjax.core.status import Status
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.parameters import finite
 from telicjax.numerics.settings import Settings
+from telicjax.telic.control.solver.bound import least_complexity
 from telicjax.telic.control.solver.family import ExperiencesOf, Family, TracedFamily, trace_family
 from telicjax.telic.control.solver.programs import spend
 from telicjax.telic.representation import Representation, require_states
@@ -61,6 +62,7 @@ class Explorer:
     """Finds `reached`, a node in each state that it can, and keeps every attempt on the others.
 
     `untried` holds for each target the groups of nodes that entered a state together, with its bounds.
+    `least` is a lower bound on each state's divergence from the default policy.
     """
 
     def __init__(
@@ -98,6 +100,8 @@ class Explorer:
             tolerance = nonnegative("tolerance", tolerance, (), states[0].lower.shape)
             self.slack = self.loosest = np.broadcast_to(tolerance, finite.shape)
         self.units = np.where(spread > 0, spread, 1)
+        widened = (self.bounds + self.loosest * [[-1], [1]]).astype(x.dtype)
+        self.least = np.asarray(_least_complexities(self.given, widened), float)
         self.reached = dict.fromkeys(self._holding(self.root), self.root)
         self.attempts: list[list[Attempt]] = [[] for _ in states]
         self.untried: list[list[tuple[list[Node], np.ndarray | None]]] = [[] for _ in states]
@@ -114,8 +118,15 @@ class Explorer:
         return [i for i in range(len(self.states)) if i not in self.reached and not self.infeasible(i)]
 
     def infeasible(self, target: int) -> bool:
-        """Whether the step from the default policy proved that no distribution is in the state."""
-        return any(attempt.status == Status.INFEASIBLE for attempt in self.attempts[target][:1])
+        """Whether the lower bound or the first step proved that no policy is in the state."""
+        first = self.attempts[target][:1]
+        return self.least[target] == math.inf or any(attempt.status == Status.INFEASIBLE for attempt in first)
+
+    def stranded(self) -> bool:
+        """Whether the lower bounds prove that no first step enters a new state."""
+        return all(node is self.root for node in self.reached.values()) and all(
+            self.least[target] > self.delta + 1e3 * self.eps * (1 + self.delta) for target in self.open()
+        )
 
     def nearest(self, target: int) -> Attempt:
         """The attempt on a target that began nearest to it."""
@@ -253,6 +264,12 @@ def _describe(given: TracedFamily) -> tuple[ArrayLike, ...]:
     signs = jnp.kron(jnp.eye(n_features, dtype=mean.dtype), jnp.array([[1], [-1]], mean.dtype))
     one_sided = (jax.lax.map(model.log_partition, 1e18 * signs) <= 1).reshape(-1, 2).any(1)
     return *_point(family, family.origin), spread, family.offset, one_sided, family.valid()
+
+
+@jit
+def _least_complexities(given: TracedFamily, bounds: ArrayLike) -> Array:
+    family = Family(given)
+    return jax.lax.map(lambda pair: least_complexity(family, TelicState(*pair)), bounds)
 
 
 def _point(family: Family, x: Array) -> tuple[Array, Array, Array]:
