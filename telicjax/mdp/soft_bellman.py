@@ -20,6 +20,9 @@ from telicjax.mdp.paths import whole
 from telicjax.numerics.linear.dense import symmetric
 from telicjax.worlds.environment import Environment
 
+# XLA otherwise repeats a gather or a sum inside each of the loops that use it.
+_stored = jax.lax.optimization_barrier
+
 
 class Dynamics(NamedTuple):
     """An environment with states last in memory, and one more state, `S`, in which ended episodes stay.
@@ -47,7 +50,16 @@ class Dynamics(NamedTuple):
 
     def ahead(self, values: Float[Array, " S+1"]) -> Float[Array, "A S+1"]:
         """The mean of the next state's value, after each action."""
-        return total_of(lambda to, probs: probs * gather(values, to), rows_of(self.successors, self.probs))
+        arrived = gather(values, self.successors)
+        arrived = _stored(arrived) if arrived.shape != self.probs.shape else arrived
+        return total_of(jnp.multiply, rows_of(self.probs, arrived))
+
+    def under(self, policy: Float[Array, "A S+1"]) -> "Dynamics":
+        """With one action, which is to follow the policy."""
+        probs, (slots, actions, states) = self.probs * policy[None], self.successors.shape
+        if actions == 1:
+            probs = _stored(fold(jnp.add, probs.swapaxes(0, 1)))
+        return Dynamics(*(x.reshape(slots * actions, 1, states) for x in (self.successors, probs)), self.start)
 
 
 def with_end(values: Array, fill: float = 0) -> Array:
@@ -104,11 +116,14 @@ class SoftCumulants:
         values, means, curvatures, shift = carry
         ahead, extra = self.values.dynamics.ahead, whole(jnp.stack([m[self.values.origin] for m in means]))
         values, policy, _ = self.values.with_policy(values)
+        policy = _stored(policy)
+        chain = self.values.dynamics.under(policy)
         to_come = [f + ahead(mean - e) for f, mean, e in zip(self.features, means, extra, strict=True)]
-        means = [fold(jnp.add, policy * x) for x in to_come]
+        to_come = _stored(to_come)
+        means = _stored([fold(jnp.add, policy * x) for x in to_come])
         gaps = [x - mean[None] for x, mean in zip(to_come, means, strict=True)]
         curvatures = [
-            fold(jnp.add, policy * (ahead(curvature) + gaps[k] * gaps[m]))
+            chain.ahead(curvature)[0] + fold(jnp.add, policy * gaps[k] * gaps[m])
             for curvature, (k, m) in zip(curvatures, self.pairs, strict=True)
         ]
         return values, means, curvatures, shift + extra
