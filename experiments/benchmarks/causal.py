@@ -80,7 +80,11 @@ def against_numpy():
             accuracy = f"within {abs(ours.result / theirs.result - 1):.0e}"
             yield Row(job, interface, ours, "NumPy soft Bellman under BFGS", theirs, accuracy)
         with jax.enable_x64(False):
-            single = measure(jax.jit(distance(*jax.tree.map(np.asarray, (env, features)))), np.asarray(policy.logits), target)
+            single = measure(
+                jax.jit(distance(*jax.tree.map(np.asarray, (env, features)))),
+                np.asarray(policy.logits),
+                target,
+            )
         accuracy = f"within {abs(float(single.result) / theirs.result - 1):.0e}"
         yield Row(job, "jit, float32", single, "the same, in float64", theirs, accuracy)
         slope = measure(jax.jit(jax.grad(solve)), policy.logits, target)

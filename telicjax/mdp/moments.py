@@ -28,11 +28,10 @@ class _Moments(NamedTuple):
     def at_zero(cls, mass: Array, size: int) -> "_Moments":
         return cls(mass, [jnp.zeros_like(mass)] * size, [jnp.zeros_like(mass)] * len(_pairs(size)))
 
-    def plus(self, change: list[Array], stored: bool = False) -> "_Moments":
-        """The moments of `x + change`. `stored` keeps XLA from computing the lower ones again."""
-        keep = jax.lax.optimization_barrier if stored else lambda arrays: arrays
-        mass = keep(self.mass)
-        first = keep([moment + step * mass for moment, step in zip(self.first, change, strict=True)])
+    def plus(self, change: list[Array]) -> "_Moments":
+        """The moments of `x + change`."""
+        mass = self.mass
+        first = [moment + step * mass for moment, step in zip(self.first, change, strict=True)]
         second = [
             moment + change[k] * first[m] + change[m] * (first[k] - change[k] * mass)
             for moment, (k, m) in zip(self.second, _pairs(len(change)), strict=True)
@@ -56,9 +55,7 @@ class Moments:
         ends, weights = paths.successors == nodes, paths.edges.relative_to(zero)
         onward, successors = jnp.where(ends, 0, weights), jnp.where(ends, 0, paths.successors)
         self.start = paths.start.relative_to(zero)
-        self.edges = jax.lax.optimization_barrier(
-            rows_of(successors, onward, *(on_edges if on_arrival is None else ()))
-        )
+        self.edges = rows_of(successors, onward, *(on_edges if on_arrival is None else ()))
         # Rescaling and recentring cost more than a step, so they wait for as many as the precision allows.
         self.run = jnp.finfo(zero.dtype).bits // 4 - 4
         self.growth = self.run * jnp.log(jnp.maximum(onward.sum(0).max(), 1))
@@ -105,7 +102,7 @@ class Moments:
         if self.on_arrival is None:
             return total
         # A node adds its own features for whoever arrives there, which nobody does at the start.
-        return total.plus([jnp.where(time < self.horizon - 1, f, 0) for f in self.on_arrival], stored=True)
+        return total.plus([jnp.where(time < self.horizon - 1, f, 0) for f in self.on_arrival])
 
 
 def quick_cumulants(

@@ -77,5 +77,4 @@ def _with_sink(paths: Paths, ended: ArrayLike, unfinished: ArrayLike) -> tuple[P
     ended = jnp.where(jnp.any(paths.successors == nodes), ended, -jnp.inf)
     last = jnp.append(jnp.broadcast_to(jnp.asarray(unfinished, dtype), (nodes,)), ended.astype(dtype))
     closed = jax.tree.map(lambda a, b: jnp.concatenate([a, b.astype(a.dtype)], axis=-1), paths, sink)
-    # On a large graph XLA would spend seconds folding whatever depends only on a constant `last`.
-    return closed, jax.lax.optimization_barrier(last)
+    return closed, last

@@ -18,9 +18,6 @@ from telicjax.core.logspace import normalize, safe_log
 from telicjax.mdp.paths import Paths, Weights, constant, whole
 from telicjax.numerics.linear.dense import symmetric
 
-# XLA otherwise repeats a gather or an exponential inside each of the loops that use it.
-_stored = jax.lax.optimization_barrier
-
 
 class Logarithmic:
     """Each node holds the log of its paths' weight, less a shift that keeps float32 from drifting."""
@@ -110,7 +107,6 @@ class Centred:
         weights, shares = self.weights.with_shares(weights)
         means = [f + (gather(m, successors) - e) for f, m, e in zip(self.features, means, extra, strict=True)]
         spreads = [gather(spread, successors) for spread in spreads]
-        shares, means = _stored((shares, means))
         return weights, *self._pool(shares, means, spreads), shift + extra
 
     def finish(self, carry: tuple, horizon: int) -> Cumulants:
@@ -122,8 +118,8 @@ class Centred:
     def _pool(self, shares: Array, means: list[Array], spreads: list[Array]) -> tuple[list, list]:
         """The law of total covariance over a node's edges; centring at each step avoids cancellation."""
         total = fold(jnp.add, shares)
-        inverse = _stored(1 / jnp.where(total == 0, 1, total))
-        centres = _stored([fold(jnp.add, shares * mean) * inverse for mean in means])
+        inverse = 1 / jnp.where(total == 0, 1, total)
+        centres = [fold(jnp.add, shares * mean) * inverse for mean in means]
         gaps = [mean - centre[None] for mean, centre in zip(means, centres, strict=True)]
         terms = [spread + gaps[k] * gaps[m] for spread, (k, m) in zip(spreads, self.pairs, strict=True)]
         return centres, [fold(jnp.add, shares * term) * inverse for term in terms]

@@ -59,7 +59,9 @@ class Dynamics(NamedTuple):
         probs, (slots, actions, states) = self.probs * policy[None], self.successors.shape
         if actions == 1:
             probs = _stored(fold(jnp.add, probs.swapaxes(0, 1)))
-        return Dynamics(*(x.reshape(slots * actions, 1, states) for x in (self.successors, probs)), self.start)
+        return Dynamics(
+            *(x.reshape(slots * actions, 1, states) for x in (self.successors, probs)), self.start
+        )
 
 
 def with_end(values: Array, fill: float = 0) -> Array:

@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
 from telicjax.core.information import Cumulants
-from telicjax.numerics.linear.dense import einsum, matmul, symmetric, transposed
+from telicjax.numerics.linear.dense import einsum, matmul, symmetric
 from telicjax.numerics.loop import when
 
 _PRODUCT_TABLE_SIZE = 2**21
@@ -32,7 +32,7 @@ def _tabled(log_weights: Array, features: Array, multipliers: Array) -> Cumulant
     """The same from one product with a shared table of `1`, `f` and `f fᵀ`, unless that loses digits."""
     padded = jnp.pad(features, ((0, 0), (1, 0)), constant_values=1)
     rows, columns = np.triu_indices(padded.shape[1])
-    weights = jnp.exp(log_weights + matmul(multipliers, transposed(features)))
+    weights = jnp.exp(log_weights + matmul(multipliers, features.T))
     sums = symmetric(matmul(weights, padded[:, rows] * padded[:, columns]), padded.shape[1])
     total, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
     quick = Cumulants(jnp.log(total), mean, sums[1:, 1:] / total - jnp.outer(mean, mean))
@@ -78,7 +78,7 @@ def subsample(weights: Float[Array, " N"], stride: int) -> tuple[Int[Array, " n"
     groups = -(-len(weights) // stride)
     members = jnp.pad(weights, (0, groups * stride - len(weights))).reshape(stride, groups)
     sums = list(itertools.accumulate(members))
-    masses = jax.lax.optimization_barrier(sums[-1])
+    masses = sums[-1]
     threshold = masses * jnp.asarray((np.arange(groups) * _GOLDEN_RATIO + 0.5) % 1, weights.dtype)
     passed = sum((partial < threshold).astype(jnp.int32) for partial in sums[:-1])
     return jnp.minimum(passed * groups + jnp.arange(groups, dtype=jnp.int32), len(weights) - 1), masses
