@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from telicjax.core.logspace import normalize, safe_divide
-from telicjax.numerics.linear.dense import matmul, transposed
+from telicjax.numerics.linear.dense import matmul
 
 _SEED_SHARE = 0.1
 
@@ -40,7 +40,7 @@ def tidy(weights: Float[Array, " X"], encoder: Array, tolerance: Array) -> tuple
     mass = joint.sum(0)
     faint = jnp.where(joint > 0, encoder, 0).max(0) < jnp.minimum(closeness, 0.5 / len(mass))
     amplitudes = jnp.sqrt(normalize(joint, 0))
-    alike = (matmul(transposed(amplitudes), amplitudes) > 1 - closeness) | jnp.eye(len(mass), dtype=bool)
+    alike = (matmul(amplitudes.T, amplitudes) > 1 - closeness) | jnp.eye(len(mass), dtype=bool)
     # The heaviest of each cluster's copies. XLA finds a least rank many times faster than an argmax.
     heaviest = jnp.argsort(-mass)
     ranks = jnp.argsort(heaviest).astype(jnp.float32)

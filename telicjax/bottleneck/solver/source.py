@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from telicjax.core.information import conditional_information, normalize_table
 from telicjax.core.logspace import normalize, safe_divide, safe_log
-from telicjax.numerics.linear.dense import matmul, transposed
+from telicjax.numerics.linear.dense import matmul
 
 
 class Source(eqx.Module):
@@ -36,7 +36,7 @@ class Source(eqx.Module):
 
     def pool(self, encoder: Float[Array, "X T"]) -> Float[Array, "T Z Y"]:
         """`p(t, z, y)`."""
-        pooled = matmul(transposed(encoder), self.joint.reshape(len(encoder), -1))
+        pooled = matmul(encoder.T, self.joint.reshape(len(encoder), -1))
         return pooled.reshape(-1, *self.joint.shape[1:])
 
     def complexity(self, encoder: Float[Array, "X T"]) -> Float[Array, ""]:

@@ -17,11 +17,6 @@ einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 _UNROLLED_SIZE = 8
 
 
-def transposed(matrix: Float[Array, "M N"]) -> Float[Array, "N M"]:
-    """A transpose in memory. XLA's fast matrix product on a CPU does not take one that is only a view."""
-    return jax.lax.optimization_barrier(matrix.T)
-
-
 def solve_positive_definite(matrix: Float[Array, "K K"], rhs: Float[Array, " K"]) -> Float[Array, " K"]:
     """Solve a symmetric positive definite system; the answer is NaN if the matrix is not one."""
     size = len(rhs)

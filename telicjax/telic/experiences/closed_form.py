@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.core.boundary import log_of_probs
 from telicjax.core.checks import Valid, as_float, require_distribution, require_shape
 from telicjax.core.information import Cumulants, kl
-from telicjax.core.logspace import log_normalize, logsumexp, normalize
+from telicjax.core.logspace import log_normalize, logsumexp, normalize, safe_log
 from telicjax.numerics.linear.dense import matmul
 from telicjax.policies.gaussian import GaussianPolicy
 from telicjax.policies.tabular import TabularPolicy
@@ -35,6 +34,7 @@ class BanditExperiences(AbstractTilted):
     pull: FiniteExperiences
     bandit: Bandit
     tilt: Float[Array, " 1"] | None
+    _absent: Float[Array, " 2*A"] = eqx.field(repr=False)
     _default: Float[Array, " A"] = eqx.field(repr=False)
     horizon: int = eqx.field(static=True)
 
@@ -42,7 +42,8 @@ class BanditExperiences(AbstractTilted):
         choice_probs = as_float(choice_probs)
         require_shape("choice_probs", choice_probs, bandit.win_probs.shape)
         valid = require_distribution("choice_probs", choice_probs) & bandit.valid()
-        log_probs = log_of_probs(normalize(choice_probs)[:, None] * bandit.outcome_probs).reshape(-1)
+        probs = (normalize(choice_probs)[:, None] * bandit.outcome_probs).reshape(-1)
+        log_probs, self._absent = safe_log(probs), jnp.where(probs == 0, probs, 0)
         wins = np.tile(np.array([0, 1], log_probs.dtype), len(choice_probs))
         self.pull = FiniteExperiences(jnp.where(valid, log_probs, jnp.nan), wins)
         self.bandit, self.horizon, self.tilt, self._default = bandit, bandit.horizon, None, choice_probs
@@ -57,7 +58,7 @@ class BanditExperiences(AbstractTilted):
         return self.pull.probs.reshape(-1, 2).sum(1)
 
     def log_partition(self, multipliers: Float[Array, " 1"]) -> Float[Array, ""]:
-        return self.horizon * self.pull.log_partition(multipliers)
+        return self.horizon * _WithZeros(self.pull, self._absent).log_partition(as_float(multipliers))
 
     def divergence(self, other: "BanditExperiences") -> Float[Array, ""]:
         if not isinstance(other, BanditExperiences) or other.horizon != self.horizon:
@@ -65,7 +66,10 @@ class BanditExperiences(AbstractTilted):
         return self.horizon * self.pull.divergence(other.pull)
 
     def tilted(self, multipliers: Float[Array, " 1"]) -> "BanditExperiences":
-        return eqx.tree_at(lambda e: e.pull, super().tilted(multipliers), self.pull.tilted(multipliers))
+        multipliers = as_float(multipliers)
+        growth = _capped(matmul(self.pull.features, multipliers) - self.pull.log_partition(multipliers))
+        parts = self.pull.tilted(multipliers), self._absent * jnp.exp(growth)
+        return eqx.tree_at(lambda e: (e.pull, e._absent), super().tilted(multipliers), parts)
 
     def causal(self) -> CausalExperiences:
         require_untilted(self)
@@ -135,7 +139,9 @@ class WalkExperiences(AbstractExperiences):
         low_end, high_end = jnp.where(touching, low, 0), jnp.where(touching, high, 0)
         slivers = (high_end - low_end) / scale * jnp.exp(gaussian_log_density((low_end - mean) / scale))
         cells = FiniteExperiences(log_normalize(gaussian_log_mass(low, high, mean, scale)), inside)
-        return Standard(_Ends(cells, slivers), max_distance=cells.standardized().max_distance, counts=True)
+        return Standard(
+            _WithZeros(cells, slivers), max_distance=cells.standardized().max_distance, counts=True
+        )
 
     def valid(self) -> Valid:
         return self.policy.valid() & self.walk.valid()
@@ -144,8 +150,8 @@ class WalkExperiences(AbstractExperiences):
         return self.horizon * self.policy.mean, math.sqrt(self.horizon) * self.policy.scale
 
 
-class _Ends(AbstractExperiences):
-    """Where a walk ends. A cell between two equal ends has mass 0, whose derivative `slivers` carries."""
+class _WithZeros(AbstractExperiences):
+    """A list whose probabilities of 0 keep their derivative, which no logarithm can, in `slivers`."""
 
     cells: FiniteExperiences
     slivers: Float[Array, " C"]
@@ -153,11 +159,15 @@ class _Ends(AbstractExperiences):
     def log_partition(self, multipliers: Float[Array, " K"]) -> Float[Array, ""]:
         tilts = matmul(self.cells.features, multipliers)
         total = logsumexp(self.cells.log_probs + tilts)
-        cap = math.log(jnp.finfo(total.dtype).max) / 2
-        return total + jnp.log1p(jnp.sum(self.slivers * jnp.expm1(jnp.minimum(tilts - total, cap))))
+        return total + jnp.log1p(jnp.sum(self.slivers * jnp.expm1(_capped(tilts - total))))
 
     def cumulants(self, multipliers: Float[Array, " K"]) -> Cumulants:
         return self.cells.cumulants(multipliers)
 
-    def divergence(self, other: "_Ends") -> Float[Array, ""]:
+    def divergence(self, other: "_WithZeros") -> Float[Array, ""]:
         return self.cells.divergence(other.cells)
+
+
+def _capped(exponents: Array) -> Array:
+    """Small enough that 0 times their exponential is still 0."""
+    return jnp.minimum(exponents, math.log(jnp.finfo(exponents.dtype).max) / 2)

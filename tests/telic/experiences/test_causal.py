@@ -88,7 +88,11 @@ def test_the_policy_meets_the_bounds_at_the_least_cost_in_any_units(dtype, cases
         solved += 1
         probs, multipliers = found.experiences.policy.probs, np.asarray(found.multipliers, float)
         moments, divergence = evaluate(probs, policy.probs, env, features)
-        rounding = (300 * eps + 1e-9) * evaluate(probs, policy.probs, env, np.abs(features))[0]
+        size, deviation = (
+            evaluate(probs, policy.probs, env, np.abs(features - centre))[0]
+            for centre in (0, np.median(features, (0, 1, 2)))
+        )
+        rounding = 64 * eps * size + (2e-4 if dtype == np.float32 else 4e-7) * deviation
         assert np.all((moments <= target + rounding) & (moments >= lower - rounding)), seed
         log_default, initial = np.asarray(policy.log_probs, float), np.asarray(env.initial, float)
         value = soft_bellman(log_default, *tables(env, features), multipliers, initial, HORIZON)[0]

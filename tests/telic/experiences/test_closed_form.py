@@ -93,3 +93,10 @@ def test_the_bandit_matches_its_closed_form_and_its_environment():
 def test_bad_input_is_named(call, named):
     with pytest.raises(ValueError, match=named):
         call()
+
+
+def test_a_bandit_has_the_one_sided_derivative_in_a_probability_of_zero():
+    def wins(win_probs):
+        return tx.BanditExperiences([0.25, 0.75], tx.Bandit(win_probs, horizon=4)).moments[0]
+
+    np.testing.assert_allclose(jax.grad(wins)(np.array([0.0, 1.0])), [1, 3])
