@@ -5,20 +5,19 @@ VENV ?= .venv
 EXTRAS ?= gymnasium
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+NONE_SELECTED = 5
 IS_RIGHT_VERSION = -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 
-.PHONY: tour test test-optimized lint docs figures benchmark
+.PHONY: tour test lint docs figures benchmark
 .PRECIOUS: $(VENV)/installed-%
 
 tour: $(VENV)/installed-$(EXTRAS)
 	$(BIN)/telicjax run tour $(ARGS)
 
+# The tests on awkward inputs run as users run the code, with XLA's optimizations on. ARGS=--long runs more.
 test: $(VENV)/installed-$(EXTRAS),test
-	$(PYTEST) $(ARGS)
-
-# The tests on awkward inputs as users run the code: in float32, with XLA's optimizations on.
-test-optimized: $(VENV)/installed-$(EXTRAS),test
-	XLA_FLAGS= $(PYTEST) -m awkward -k float32 $(ARGS)
+	$(PYTEST) -m "not awkward" $(ARGS) || test $$? = $(NONE_SELECTED)
+	XLA_FLAGS= $(PYTEST) -m awkward $(ARGS) || test $$? = $(NONE_SELECTED)
 
 lint: $(VENV)/installed-$(EXTRAS),lint
 	$(BIN)/ruff check .

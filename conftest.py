@@ -1,4 +1,7 @@
-"""Tests run in float64 unless they take the `dtype` fixture, which runs them in both precisions."""
+"""Tests run in float64 unless they take the `dtype` fixture, which runs them in both precisions.
+
+Without --long, those run in float32 alone, and the tests marked `long` are left out.
+"""
 
 import os
 
@@ -23,6 +26,20 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=40, help="random cases in each test marked `awkward`")
+    parser.addoption("--long", action="store_true", help="also run the tests marked `long`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_configure(config):
+    """Workers, and later runs, share what any of them has compiled."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture
@@ -46,7 +63,9 @@ def pytest_report_header():
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
 
 
-@pytest.fixture(params=[np.float64, np.float32], ids=["float64", "float32"])
+@pytest.fixture(
+    params=[pytest.param(np.float64, marks=pytest.mark.long), np.float32], ids=["float64", "float32"]
+)
 def dtype(request):
     with jax.enable_x64(request.param is np.float64):
         yield request.param

@@ -123,6 +123,7 @@ def test_one_cluster_holds_nothing_and_spare_ones_stay_empty():
     np.testing.assert_allclose(tx.bits(result.relevance), 0.093725, atol=1e-6)
 
 
+@pytest.mark.long
 def test_batched_derivatives_of_two_orders_match_differences_and_bad_lanes_stay_apart():
     table = random_table(1)
     table[7], table[0, 0] = 0, 0

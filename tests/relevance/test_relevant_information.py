@@ -36,6 +36,7 @@ def test_limit_has_the_reference_values(rooms, information, utility, dtype):
     [((2, 2, 3), np.float64), ((2, 2, 3), np.float32), ((2, 3, 5), np.float32)],
     indirect=["dtype"],
 )
+@pytest.mark.long
 def test_descent_reaches_the_best_known_lagrangians(rooms, dtype):
     tasks = navigation(*rooms)
     for alpha, lagrangians in reference.BEST_KNOWN[rooms].items():
@@ -48,6 +49,7 @@ def test_descent_reaches_the_best_known_lagrangians(rooms, dtype):
 
 
 @pytest.mark.parametrize("rooms", reference.SELF_CONSISTENT)
+@pytest.mark.long
 def test_the_papers_iteration_has_the_reference_values(rooms):
     tasks = navigation(*rooms)
     for beta, (*expected, utility) in zip(reference.BETAS, reference.SELF_CONSISTENT[rooms], strict=True):
@@ -186,6 +188,7 @@ def test_the_papers_iteration_has_its_own_derivative():
     np.testing.assert_allclose(slope(1.0)[1], (slope(1.001)[0] - slope(0.999)[0]) / 0.002, 1e-4)
 
 
+@pytest.mark.long
 def test_derivatives_hold_where_actions_are_rare_and_the_minimum_is_flat():
     tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(1, 2, 3).environment, [0, 7, 18])
 

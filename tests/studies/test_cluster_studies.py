@@ -28,6 +28,7 @@ def test_synergy_lies_between_knowing_nothing_and_knowing_the_goal(tmp_path):
     assert table(tmp_path, "synergy").set_index(["kind", "n_clusters"]).same_across_walls["goal", 4] == 0
 
 
+@pytest.mark.long
 def test_transfer_compares_every_condition_on_the_same_goals(tmp_path):
     settings = {"rooms": [1, 2, 3], "seeds": 3, "unseen": 4, "subgoals": 2, "n_clusters": 2, "checkpoints": 2}
     results = run_study("transfer", settings, out=tmp_path, quiet=True)

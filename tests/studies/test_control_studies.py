@@ -38,6 +38,7 @@ def test_bandit(run):
     np.testing.assert_allclose(results.left[:, -1], [0, 0.8, 1], atol=1e-4)
 
 
+@pytest.mark.long
 def test_navigation_agrees_with_a_grid_of_policies(run):
     printed = {"name": "printed", "horizon": 30, "radius": 1.0, "delta_bits": 1.0, "middle": [1.37, 1.15]}
     results = run("navigation", margins=2, settings=[printed]).isel(setting=0)
@@ -53,6 +54,7 @@ def test_navigation_agrees_with_a_grid_of_policies(run):
         np.testing.assert_allclose(one.bits, best, atol=3e-3)
 
 
+@pytest.mark.long
 def test_curriculum(run, tmp_path):
     (tmp_path / "map.txt").write_text("S...G\n")
     results = run("curriculum", map=str(tmp_path / "map.txt"), horizon=6)
@@ -69,6 +71,7 @@ def test_goal_learning(run):
     np.testing.assert_allclose(results.demand, results.grid_demand, rtol=5e-3)
 
 
+@pytest.mark.long
 def test_waypoints_come_within_half_a_percent_of_the_exact_optimum(run):
     def overshoot(delta, count):
         p = 0.1

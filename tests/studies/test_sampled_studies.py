@@ -14,6 +14,7 @@ def run(name, settings, folder):
     return xr.load_dataset(folder / "results.nc")
 
 
+@pytest.mark.long
 def test_sanov_frequencies_match_the_binomial_and_stay_under_the_bound(tmp_path):
     results = run("sanov", {"rooms": [1, 1, 3], "horizon": 4, "sizes": [5, 20], "sets": 3001}, tmp_path)
     table, chance = sanov.tables(results)["landings"], float(results["probability"])
@@ -23,6 +24,7 @@ def test_sanov_frequencies_match_the_binomial_and_stay_under_the_bound(tmp_path)
     np.testing.assert_allclose(table["distance"], expected, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_every_sequence_learner_learns_and_one_location_moves(tmp_path):
     settings = {"locations": 2, "spacing": [1, 2], "window": 2, "seeds": 2, "updates": 20}
     # The study leaves out the first row, which is out of reach, but numbers locations as the map does.

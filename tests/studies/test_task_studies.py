@@ -1,11 +1,13 @@
 import numpy as np
 import pandas as pd
+import pytest
 
 import telicjax as tx
 from telicjax.studies.runtime.runner import run_study
 from tests.relevance import reference
 
 
+@pytest.mark.long
 def test_frontier_study_puts_descent_below_the_papers_iteration(tmp_path):
     settings = {"rooms": [1, 2, 3], "alphas": [0.4, 0.6], "betas": [0.1, 1.0]}
     run_study("frontier", settings, out=tmp_path, quiet=True)

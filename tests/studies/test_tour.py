@@ -82,6 +82,7 @@ def test_the_tour_and_its_folder(finished, tmp_path, capsys, monkeypatch):
     assert tx.load_results(tmp_path).attrs["seed"] == 1
 
 
+@pytest.mark.long
 def test_on_a_large_map_the_tour_keeps_to_the_middle_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tour, "_PART_CELLS", 13)
     (tmp_path / "open.txt").write_text("\n".join(["." * 101] * 101))

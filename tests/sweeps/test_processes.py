@@ -64,6 +64,7 @@ def pair(start):
     return start(coordinator, "0"), start(coordinator, "1")
 
 
+@pytest.mark.long
 def test_two_runs_on_one_folder_one_of_them_on_four_devices(start, expected):
     for process in [start(devices=4), start()]:
         assert_finishes_with(process, expected)
@@ -80,6 +81,7 @@ def test_killed_at_several_moments(start, expected, tmp_path):
     assert kept == {path: path.stat().st_mtime_ns for path in tmp_path.glob("chunks/*.npz")}
 
 
+@pytest.mark.long
 def test_two_hosts_survive_a_kill_of_either(start, expected, tmp_path):
     for victim, chunks in [(1, 1), (0, 4)]:
         processes = pair(start)

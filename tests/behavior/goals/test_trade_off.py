@@ -33,6 +33,7 @@ def test_beta_and_alpha_are_recovered():
         tx.fit_trade_off(episodes, tasks, AIMS.repeat(20))
 
 
+@pytest.mark.long
 def test_the_fit_has_the_derivative_of_finite_differences():
     tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment)
     random = np.random.default_rng(0)

@@ -150,6 +150,7 @@ def test_traced_episodes_and_the_step_limit():
         (tx.QLearner, [0.2, 2], [0.9, 8]),
     ],
 )
+@pytest.mark.long
 def test_parameters_are_recovered(learner, low, high):
     random = np.random.default_rng(0)
     subjects, blocks = 16, 80

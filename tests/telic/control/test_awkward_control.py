@@ -78,6 +78,7 @@ def test_every_chain_is_a_proof_and_the_target_is_reached(dtype, cases):
     judge(status, right, kind=kinds, delta=deltas, needed=needed)
 
 
+@pytest.mark.long
 def test_two_waypoints_share_the_way_as_evenly_as_can_be(dtype, cases):
     rng, cases = np.random.default_rng(6), max(cases // 10, 4)
     logits, features, lower, kinds = one_feature(rng, cases, dtype)

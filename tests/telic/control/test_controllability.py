@@ -102,6 +102,7 @@ def test_bins_are_made_controllable_in_both_directions_without_recompiling(monke
     recheck(result, 0.005, tolerance=1e-8)
 
 
+@pytest.mark.long
 def test_lanes_run_side_by_side_as_on_an_accelerator_find_the_same_chains(monkeypatch):
     states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.2, 0.24), tx.TelicState(0.9, 1), tx.TelicState(2, 3)]
     asked = []

@@ -140,6 +140,7 @@ def central_difference(function, x, direction, step=1e-4):
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
 
+@pytest.mark.long
 def test_derivatives_of_a_large_table_match_finite_differences():
     rng = np.random.default_rng(2)
     logits, features = rng.normal(size=60), jnp.asarray(rng.normal(size=(60, 2)))

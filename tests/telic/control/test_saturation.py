@@ -30,6 +30,7 @@ def tilted_until(log_probs, wins, which, target):
     [("distance", np.float32), ("nearest", np.float32), ("value", np.float64)],
     indirect=["dtype"],
 )
+@pytest.mark.long
 def test_no_bandit_lane_is_wrong_and_converged(search, dtype):
     rng = np.random.default_rng(0)
     logits = (rng.normal(size=(LANES, ARMS)) * rng.choice([1, 5, 8, 12], (LANES, 1))).astype(dtype)
@@ -68,6 +69,7 @@ def test_no_bandit_lane_is_wrong_and_converged(search, dtype):
     assert np.all((np.abs(np.asarray(found) - expected) <= allowed)[solved])
 
 
+@pytest.mark.long
 def test_a_branch_is_entered_that_is_the_worse_one_until_its_last_choice_improves():
     successors = np.array([[1, 2], [3, 4], [3, 4], *[[5, 6]] * 4])[:, None].repeat(3, 1)
     odds = np.zeros((7, 3))

@@ -147,6 +147,7 @@ def test_a_free_distance_splits_as_the_listed_trajectories_do():
         found.experiences.causal()
 
 
+@pytest.mark.long
 def test_a_bandit_has_the_closed_form_on_its_edge_and_in_a_batch():
     pulls = tx.BanditExperiences([0.5, 0.5], tx.Bandit([0.75, 0.25], horizon=1000))
     wins = np.array([400, 625, 750, 751])
@@ -192,6 +193,7 @@ def test_arrivals_cost_the_sum_over_goals_and_starts_and_can_be_rolled_out():
     assert free.policy_share == pytest.approx(float(tx.kl([0.7, 0.3], [0.25, 0.75])) / 5)
 
 
+@pytest.mark.long
 def test_many_features_in_a_deterministic_world_cost_what_they_do_freely():
     rng, env = np.random.default_rng(0), tx.GridWorld.from_text("S..\n...\n...").environment
     experiences = tx.MarkovExperiences(

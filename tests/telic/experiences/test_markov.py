@@ -71,6 +71,7 @@ def test_values_and_gradients_match_the_listed_trajectories(dtype):
             np.testing.assert_allclose(a, b, atol=np.abs(b).max() * (1e-8 if dtype is np.float64 else 1e-3))
 
 
+@pytest.mark.long
 def test_second_derivatives_match_finite_differences():
     distance = jax.jit(lambda *model: tx.telic_distance(markov(*model), tx.TelicState(*STATE)))
     check_grads(jax.jit(jax.grad(distance, (0, 1, 2))), random_model(0), 1, eps=1e-6)
@@ -95,6 +96,7 @@ def test_bandit(dtype):
 
 
 @pytest.mark.parametrize("optimizer", [optax.sgd(1.0), optax.lbfgs()], ids=["sgd", "lbfgs"])
+@pytest.mark.long
 def test_learning_finds_the_best_arm_probability(optimizer):
     state = tx.TelicState(14, 14)
     result = tx.learn_policy(
@@ -105,6 +107,7 @@ def test_learning_finds_the_best_arm_probability(optimizer):
     assert result.distances[0] == pytest.approx(0.94347815)
 
 
+@pytest.mark.long
 def test_learning_reports_inner_failures_per_lane():
     def learn(wins):
         return tx.learn_policy(

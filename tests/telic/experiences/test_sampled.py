@@ -83,6 +83,7 @@ def test_distances_errors_gradients_and_divergences_agree_with_the_exact_ones():
     assert np.std((result.distance - truths[0]) / result.standard_error) == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.long
 def test_a_gaussian_walk_has_the_closed_form_distance_and_curvature_in_float32():
     """A mean of 2 after four steps is `(2 - 4 μ)² / 8` nats away."""
 
@@ -131,6 +132,7 @@ def test_an_adapted_proposal_reaches_a_target_that_no_sample_meets():
     assert float(adapted.proposal.scale) == pytest.approx(1.0, abs=0.2)
 
 
+@pytest.mark.long
 def test_an_mlp_learns_a_rare_sequence_from_rollouts_in_float32():
     with jax.enable_x64(False):
         env = tx.GridWorld.from_text("S......").environment

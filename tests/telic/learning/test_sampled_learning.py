@@ -65,6 +65,7 @@ def test_one_fixed_sample_is_no_evidence():
     ],
     ids=["lbfgs", "polyak on a plateau"],
 )
+@pytest.mark.long
 def test_optimizers_that_need_the_loss_learn_policies_and_proposals(optimizer):
     """A mean of 10 after four steps is 12.5 nats away, and a step of mean 2.5 makes it common."""
     learned = from_rollouts(tx.TelicState(0.58), KEY, optimizer)
@@ -75,6 +76,7 @@ def test_optimizers_that_need_the_loss_learn_policies_and_proposals(optimizer):
     assert adapted.converged and float(adapted.proposal.mean) == pytest.approx(2.5, abs=0.3)
 
 
+@pytest.mark.long
 def test_a_proposal_that_works_only_in_lucky_batches_has_not_converged():
     """The prize comes 20 times in 4,000 episodes on average, so about every other batch is enough."""
     task = START, ENV, PRIZES > 1, 1, tx.TelicState(1.0), ADAM
@@ -98,6 +100,7 @@ def test_a_policy_with_no_arrays_of_its_own_is_refused(learn):
             learn(policy, ENV, PRIZES, 1, tx.TelicState(0.58), ADAM, key=KEY, steps=1)
 
 
+@pytest.mark.long
 def test_learning_sees_todays_features_progress_policy_and_schedule_without_recompiling(caplog):
     """No episode meets the state, so one step of descent moves toward the arm that `progress` likes."""
     today = {"liked": 0, "rate": 1.0, "bias": np.zeros(3), "prize": 0.0}
