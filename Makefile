@@ -30,7 +30,7 @@ docs: $(VENV)/installed-$(EXTRAS),docs
 	@! grep -Ev '^No issues found$$' $(VENV)/docs.log >&2
 
 figures: $(VENV)/installed-$(EXTRAS),test
-	REDRAW_FIGURES=1 $(PYTEST) tests/test_docs.py -k tutorial
+	REDRAW_FIGURES=1 $(PYTEST) tests/test_docs.py --long -k tutorial
 
 benchmark: $(VENV)/installed-$(EXTRAS),benchmark
 	$(BIN)/python -m pip install --quiet --no-deps mdpax  # its requirements would pull in CUDA

@@ -28,7 +28,11 @@ def examples(page):
     return find(r"^```python\n(.*?)^```", page)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
+def case(page):
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.long] * page.stem.startswith("tutorial-"))
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_examples_run_and_draw_the_figures_shown(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")

@@ -25,6 +25,7 @@ def random_problem(seed):
 
 
 @float32
+@pytest.mark.long
 def test_six_rooms_reach_the_best_known_scores_and_their_natural_clusters_are_the_rooms(dtype):
     world = tx.GridWorld.rooms(2, 3)
     tasks = tx.TaskFamily.navigation(world.environment)
@@ -43,6 +44,7 @@ def test_six_rooms_reach_the_best_known_scores_and_their_natural_clusters_are_th
 
 
 @float32
+@pytest.mark.long
 def test_nine_rooms_reach_the_best_known_synergy(dtype):
     tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(3, 3).environment)
     policy = tx.relevant_information(tasks, beta=np.inf).policy

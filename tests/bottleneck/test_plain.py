@@ -174,6 +174,7 @@ def test_bad_input_is_named(change, named):
         tx.information_bottleneck(**{"joint": REFERENCE, "beta": 1.0, "key": KEY} | change)
 
 
+@pytest.mark.long
 def test_a_wide_encoder_does_as_well_as_a_narrow_one_on_repeated_rows():
     rng = np.random.default_rng(0)
     joint, betas = rng.dirichlet(np.full(12, 0.3), 40), np.array([1.5, 2.0, 3.0, 30.0])

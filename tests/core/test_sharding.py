@@ -95,6 +95,7 @@ def test_a_map_over_sharded_inputs_keeps_their_sharding(mesh, solve):
 
 
 @pytest.mark.parametrize("solve", [listed, learning])
+@pytest.mark.long
 def test_a_map_over_sharded_inputs_agrees_with_a_plain_one(mesh, solve):
     expected = jax.vmap(solve)(VALUES)
     assert np.all(np.isfinite(expected)) and np.ptp(expected) > 0
@@ -110,6 +111,7 @@ def test_gradients_under_jit_with_the_mesh_set(mesh):
 
 
 @pytest.mark.parametrize("current", [False, True])
+@pytest.mark.long
 def test_a_sweep_of_a_solver_that_reads_sharded_outcomes(mesh, current):
     faces = np.arange(1.0, 7)
 

@@ -198,6 +198,7 @@ def test_finite_beta_gives_a_minimum_whatever_the_units_and_shift(dtype, cases):
     assert solved >= 0.99 * cases
 
 
+@pytest.mark.long
 def test_frontiers_and_their_inverse_ignore_units_and_shifts():
     transitions, rewards, weights, _ = awkward_arrays(np.random.default_rng(3))
     betas, found = np.array([0.01, 0.1, 1, np.inf]), []

@@ -20,6 +20,7 @@ def test_frontiers_are_monotone_and_each_point_is_best_at_its_beta(seed):
         assert np.all(np.diagonal(costs) <= costs.min(1) + 1e-9)
 
 
+@pytest.mark.long
 def test_the_inverse_questions_return_to_the_frontier():
     tasks = family(*random_arrays(0))
     point = tx.relevant_information(tasks, beta=2.0, alpha=0.4)

@@ -110,6 +110,7 @@ def test_relabelling_and_rescaling_change_nothing(seed):
     np.testing.assert_allclose(relabelled.policy.probs, plain.policy.probs[np.ix_(g, s, a)], atol=1e-6)
 
 
+@pytest.mark.long
 def test_pairs_of_no_weight_are_greedy_even_if_never_visited(dtype):
     weights = np.zeros((40, 40))
     weights[[0, 12, 39], [5, 5, 5]] = 1 / 3
@@ -152,6 +153,7 @@ def test_one_goal_at_alpha_0_points_to_alpha_1():
         tx.relevant_information(family(transitions, rewards[0], None), beta=1)
 
 
+@pytest.mark.long
 def test_derivatives_agree_with_finite_differences_in_every_lane():
     transitions, rewards, weights = random_arrays(1)
     other_transitions, other_rewards, other_weights = random_arrays(2)
@@ -178,6 +180,7 @@ def test_derivatives_agree_with_finite_differences_in_every_lane():
     np.testing.assert_allclose(slopes[:3], np.stack(differences, -1)[:3], 1e-4, 1e-4)
 
 
+@pytest.mark.long
 def test_the_papers_iteration_has_its_own_derivative():
     tasks = family(*random_arrays(1))
 
@@ -206,6 +209,7 @@ def test_derivatives_hold_where_actions_are_rare_and_the_minimum_is_flat():
             np.testing.assert_allclose(probability, difference[1], 1e-2, 2e-10)
 
 
+@pytest.mark.long
 def test_second_derivatives_agree_with_differences_of_the_first():
     tasks = family(*random_arrays(1))
 

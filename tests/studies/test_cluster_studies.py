@@ -21,6 +21,7 @@ def test_clusters_finds_the_rooms(tmp_path):
     assert table(tmp_path, "labels").cluster_of_4.value_counts().tolist() == [10] * 4
 
 
+@pytest.mark.long
 def test_synergy_lies_between_knowing_nothing_and_knowing_the_goal(tmp_path):
     results = run_study("synergy", FOUR_ROOMS, out=tmp_path, quiet=True)
     unlocked = results.relevance.sel(kind="synergy").values

@@ -105,6 +105,7 @@ def without_links(patch):
 # Python complains as it collects a buffer that a traceback holds a view of.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kill", [False, True])
+@pytest.mark.long
 def test_a_failure_at_any_step_leaves_one_whole_run_and_loses_no_work(tmp_path, study, monkeypatch, kill):
     put(tmp_path / "old", MINE)
     run(tmp_path / "old", 1)

@@ -4,6 +4,7 @@ import pytest
 from telicjax.studies.runtime.runner import run_study
 
 
+@pytest.mark.long
 def test_frozen_lake_has_the_reference_distances_and_ceiling(tmp_path):
     settings = {"gymnasium": "FrozenLake-v1", "horizon": 30, "targets": [0.05, 0.3, 0.5]}
     results = run_study("luck", settings, out=tmp_path)
@@ -18,7 +19,7 @@ def test_frozen_lake_has_the_reference_distances_and_ceiling(tmp_path):
     [
         ({"gymnasium": "Frozen"}, "doesn't exist"),
         ({"gymnasium": "CartPole-v1"}, "table"),
-        ({"horizon": 1}, "horizon"),
+        ({"horizon": 0}, "horizon"),
     ],
 )
 def test_bad_settings_are_named(settings, cause, tmp_path):

@@ -19,6 +19,7 @@ def test_frontier_study_puts_descent_below_the_papers_iteration(tmp_path):
     assert len(list((tmp_path / "figures").glob("*.png"))) == 3
 
 
+@pytest.mark.long
 def test_transitions_study_marks_the_cells_beside_the_door(tmp_path):
     run_study(
         "transitions", {"rooms": [1, 2, 3], "episodes": 20_000, "subgoals": 2}, out=tmp_path, quiet=True

@@ -35,6 +35,7 @@ def test_fit_reads_a_users_table_and_counts_missed_trials(tmp_path):
     np.testing.assert_allclose(table["lose_shift"], 1 - np.linspace(0.2, 0.9, 8), atol=0.12)
 
 
+@pytest.mark.long
 def test_complexity_labels_its_simulation_and_shows_learning(tmp_path):
     results = run_study(
         "complexity", {"simulated": [4, 3, 60], "estimator": "plug_in"}, out=tmp_path, quiet=True

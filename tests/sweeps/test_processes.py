@@ -70,6 +70,7 @@ def test_two_runs_on_one_folder_one_of_them_on_four_devices(start, expected):
         assert_finishes_with(process, expected)
 
 
+@pytest.mark.long
 def test_killed_at_several_moments(start, expected, tmp_path):
     for moment in [(".*.partial", 1), ("chunks/*.npz", 2), ("chunks/.*.partial", 1), ("chunks/*.npz", 9)]:
         process = start()

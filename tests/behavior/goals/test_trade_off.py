@@ -22,6 +22,7 @@ def play(tasks, beta, alpha, lapse):
 
 
 @jax.enable_x64(False)
+@pytest.mark.long
 def test_beta_and_alpha_are_recovered():
     tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(1, 2, 3).environment, GOALS)
     for beta, alpha, lapse in [(0.2, 0.8, 0), (1, 0.3, 0.1), (0.5, 0.5, 0.2)]:

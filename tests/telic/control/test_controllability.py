@@ -71,6 +71,7 @@ def test_the_last_step_leaves_an_inserted_state_that_overlaps_the_target():
     assert [int(result.representation.index(coin(chain[-1]))) for chain in result.chains] == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.long
 def test_a_state_is_left_from_its_far_edge():
     states = [tx.TelicState(0.2, 0.24), tx.TelicState(0.43, 0.44), tx.TelicState(0.8, 1.0)]
     assert furthest(0.2, 0.1) < 0.43 < furthest(0.24, 0.1) and furthest(0.1, 0.1) > 0.24
@@ -122,6 +123,7 @@ def pulls(left):
 
 
 @pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+@pytest.mark.long
 def test_the_papers_bandit_with_a_bare_probability_as_policy(dtype):
     options = {"delta": 0.02, "epsilon": 0.2, "per_step": True}
     result = tx.make_controllable(pulls, 0.5, [tx.TelicState(lower=7.8)], **options)
@@ -129,10 +131,16 @@ def test_the_papers_bandit_with_a_bare_probability_as_policy(dtype):
     recheck(result, 0.02, lambda new, old: binary_kl(float(new), float(old)), lambda p: 3 + 5 * float(p))
 
     beyond = tx.make_controllable(pulls, 0.5, [tx.TelicState(lower=9.0)], **options)
+    assert beyond.reasons == [tx.Reason.INFEASIBLE] and beyond.lower_bounds == [np.inf]
+    # A mere list of one pull's outcomes has no causal form to prove that with.
+    beyond = tx.make_controllable(
+        lambda p: pulls(p).pull, 0.5, [tx.TelicState(0.9)], delta=0.02, epsilon=0.02
+    )
     assert beyond.reasons == [tx.Reason.NO_PROGRESS] and beyond.steps < 20
-    assert beyond.distances[0] == pytest.approx(10 * binary_kl(0.9, 0.8), rel=1e-3)
+    assert beyond.distances[0] == pytest.approx(binary_kl(0.9, 0.8), rel=1e-3)
 
 
+@pytest.mark.long
 def test_a_dictionary_of_arrays_with_two_features():
     def coins(policy):
         first, second = (jax.nn.log_softmax(policy[name]) for name in ("first", "second"))

@@ -43,6 +43,7 @@ class Outcomes(eqx.Module):
 
 
 @pytest.mark.parametrize(("horizon", "dtype"), [(30, np.float32), (1, np.float64)], indirect=["dtype"])
+@pytest.mark.long
 def test_the_navigation_reference(horizon, dtype):
     for radius, centre, mean, scale, bits in NAVIGATION[horizon]:
         margin = Margin(tx.GaussianWalk.around([-2, centre], radius=radius, horizon=horizon))
@@ -90,6 +91,7 @@ def test_derivatives_of_the_nearest_policy_and_failed_lanes_in_float32():
     assert np.isnan(values[4]).all() and np.isnan(by_start[4]).all()
 
 
+@pytest.mark.long
 def test_a_state_that_no_policy_reaches_is_infeasible_though_its_telic_distance_is_finite():
     def pulls(logits):
         return tx.BanditExperiences(jax.nn.softmax(logits), tx.Bandit([0.8, 0.3]))

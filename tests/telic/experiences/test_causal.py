@@ -237,6 +237,7 @@ def test_learning_goal_design_and_sweeps_take_causal_experiences():
     )
 
 
+@pytest.mark.long
 def test_searches_are_bounded_by_the_causal_distance_unless_they_can_change_the_world():
     def pulls(logits, arms=(0.75, 0.25)):
         return tx.BanditExperiences(jax.nn.softmax(logits), tx.Bandit(arms, horizon=2))

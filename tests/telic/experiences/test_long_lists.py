@@ -65,6 +65,7 @@ def test_hard_long_lists_match_the_tilt_that_made_them(dtype):
     assert solve(log_probs, features, np.zeros(3), 200)[0][1] == tx.Status.INVALID_INPUT
 
 
+@pytest.mark.long
 def test_lanes_of_a_long_list_end_in_different_stages():
     log_probs, features, probs, exact = known_answer("plain", 0)
     experiences = tx.FiniteExperiences(log_probs, features)

@@ -85,6 +85,7 @@ def bandit(theta, pulls=20):
     return tx.MarkovExperiences(policy, env, [[0], [1]], pulls)
 
 
+@pytest.mark.long
 def test_bandit(dtype):
     rel = 1e-6 if dtype is np.float64 else 1e-3
     assert tx.telic_distance(bandit(0.5), tx.TelicState(14, 14)) == pytest.approx(0.94347815, rel)
@@ -169,6 +170,7 @@ def test_divergence_is_infinite_only_if_a_forbidden_action_can_occur():
 
 
 @pytest.mark.parametrize("size", [2, 7])
+@pytest.mark.long
 def test_offset_repeated_and_constant_features_change_nothing(dtype, size):
     wins = bandit(0.5)
     repeated = np.c_[np.tile([[1e4], [1e4 + 1]], size - 1), [0.1, 0.1]]
@@ -182,6 +184,7 @@ def test_offset_repeated_and_constant_features_change_nothing(dtype, size):
 
 
 @pytest.mark.parametrize("horizon", [0, 1, 29])
+@pytest.mark.long
 def test_the_quick_recursion_matches_derivatives_of_the_path_sum(dtype, horizon):
     rng = np.random.default_rng(horizon)
     env = tx.GridWorld.from_text("S..\n.H.\n...", slip=0.3).environment
@@ -204,6 +207,7 @@ def test_the_quick_recursion_matches_derivatives_of_the_path_sum(dtype, horizon)
             np.testing.assert_allclose(ours, theirs, atol=1e-10 if dtype is np.float64 else 2e-3)
 
 
+@pytest.mark.long
 def test_merging_a_slippery_worlds_actions_changes_no_derivative():
     rng = np.random.default_rng(0)
     by_state = rng.normal(size=(6, 1))

@@ -121,6 +121,7 @@ def test_too_few_samples_are_reported_and_a_proposal_cures_them():
     assert np.std((cured.distance - truth) / cured.standard_error) < 1.3
 
 
+@pytest.mark.long
 def test_an_adapted_proposal_reaches_a_target_that_no_sample_meets():
     """A mean of 10 after four steps is 12.5 nats away."""
     task = tx.GaussianPolicy(), walk(), position, 4
@@ -166,6 +167,7 @@ def test_a_recurrent_policy_is_scored_as_it_acted_and_reweighting_is_smooth():
     np.testing.assert_allclose(along(0.0)[1], (along(1e-6)[0] - along(-1e-6)[0]) / 2e-6, atol=1e-6)
 
 
+@pytest.mark.long
 def test_a_policy_conditioned_on_its_telic_state_learns_to_stop_at_two_wins():
     """Only a policy that counts its wins can get exactly two of them from a sure arm and an empty one."""
     env = tx.Environment.from_dense(np.ones((1, 2, 1)), [1.0])

@@ -34,6 +34,7 @@ def by_learn_policy(state, key):
 
 
 @pytest.mark.parametrize("learn", [from_rollouts, by_learn_policy])
+@pytest.mark.long
 def test_a_lucky_batch_is_not_convergence(learn):
     goals = np.append(np.full(10, 0.58), 0.61)
     result = jax.vmap(lambda goal, key: learn(tx.TelicState(goal), key))(goals, jax.random.split(KEY, 11))
@@ -41,6 +42,7 @@ def test_a_lucky_batch_is_not_convergence(learn):
     assert np.all(mean(result.policy)[:10] >= 0.58) and np.all(result.residual[:10] == 0)
 
 
+@pytest.mark.long
 def test_a_tolerance_bounds_the_true_distance():
     exact = functools.partial(tx.MarkovExperiences, env=ENV, features=PRIZES > 0, horizon=1)
     state = tx.TelicState(1.0)

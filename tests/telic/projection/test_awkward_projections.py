@@ -197,6 +197,7 @@ def test_markov_projections_are_right_over_all_paths(dtype, cases):
     assert failures <= tolerated(cases)
 
 
+@pytest.mark.long
 def test_a_users_own_kind_in_any_units_and_with_todays_globals(dtype):
     class Listed(eqx.Module):
         values: jax.Array

@@ -114,6 +114,7 @@ def test_concrete_bad_input_is_named(make, named):
         make()
 
 
+@pytest.mark.long
 def test_bad_lanes_leave_the_others_alone(dtype):
     lower, upper = jnp.array([4.5, 7, 5, jnp.nan, 5.9]), jnp.array([4.5, 7, 4, 5, 6])
     limits = jnp.array([50, 50, 50, 50, 1])
@@ -148,6 +149,7 @@ def test_bad_lanes_leave_the_others_alone(dtype):
     assert np.isnan(gradient(jnp.zeros(6), "nan", 5)).all()
 
 
+@pytest.mark.long
 def test_derivatives_match_finite_differences_to_second_order():
     rng = np.random.default_rng(1)
 
@@ -201,6 +203,7 @@ def test_random_bounds_against_a_primal_solver_and_the_pythagorean_inequality(dt
         assert result.distance[i] == pytest.approx(primal.fun, abs=1e-9, **close(dtype))
 
 
+@pytest.mark.long
 def test_relabelling_scaling_and_duplicating_change_nothing(dtype):
     features, log_probs, _, lower, upper = random_problems(200)
     plain = jax.vmap(lambda q, low, high: die(features, low, high, q))(log_probs, lower, upper)

@@ -201,6 +201,7 @@ def test_five_ordered_locations_in_float32_match_an_independent_float64_recursio
     assert program.memory_analysis().temp_size_in_bytes < 100e6
 
 
+@pytest.mark.long
 def test_rare_certain_and_impossible_goals_in_one_batch_in_float32():
     """Walking straight down a corridor has probability `p ** 60`, which here runs from 1e-360 to nearly 1."""
     with jax.enable_x64(False):
@@ -223,6 +224,7 @@ def test_rare_certain_and_impossible_goals_in_one_batch_in_float32():
     assert values[4] == np.inf and slopes[4] == 0
 
 
+@pytest.mark.long
 def test_frozen_lake_with_a_traced_environment_and_place():
     env = tx.Environment.from_gymnasium(gymnasium.make("FrozenLake8x8-v1"))
 
@@ -238,6 +240,7 @@ def test_frozen_lake_with_a_traced_environment_and_place():
     assert solve(env, 64)[1].status == tx.Status.INVALID_INPUT
 
 
+@pytest.mark.long
 def test_second_derivatives_match_differences_of_first_ones():
     automaton = tx.Automaton(reach(0).then(reach(2).within(3)), LOOP)
     logits, direction = np.random.default_rng(2).normal(size=(2, 3, 4))
