@@ -2,12 +2,16 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
 from telicjax.core.arrays import UNROLLED, entry
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
 
 def threefry_key(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -18,6 +22,29 @@ def threefry_key(key: PRNGKeyArray) -> PRNGKeyArray:
     if len(words) == 2:
         return jax.random.wrap_key_data(words, impl="threefry2x32")
     return functools.reduce(jax.random.fold_in, words, jax.random.key(0, impl="threefry2x32"))
+
+
+def uniforms(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "..."]:
+    """Up to 2³² numbers in [0, 1), which in float32 are those of `jax.random.uniform`; float64 gets 32 bits.
+
+    On a CPU JAX runs the same cipher as a loop over whole arrays, which makes a rollout with slip 60% slower.
+    """
+    counts = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    words = _threefry(jax.random.key_data(threefry_key(key)), counts)
+    bits = min(jnp.finfo(dtype).nmant, 32)
+    return (words >> (32 - bits)).astype(dtype) * 2.0**-bits
+
+
+def _threefry(key: UInt32[Array, " 2"], counts: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """Threefry-2x32 of `(0, count)` with its words combined, written out so that it fuses into one pass."""
+    keys = key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(0x1BD11BDA)
+    first, second = keys[0], counts + keys[1]
+    for group in range(1, 6):
+        for distance in _ROTATIONS[(group - 1) % 2]:
+            first = first + second
+            second = ((second << distance) | (second >> (32 - distance))) ^ first
+        first, second = first + keys[group % 3], second + keys[(group + 1) % 3] + group
+    return first ^ second
 
 
 def thresholds(weights: Float[Array, "*R A"]) -> Float[Array, "*R A"]:

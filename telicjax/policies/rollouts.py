@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from telicjax.core.arrays import entry
 from telicjax.core.checks import require, require_count, require_index, require_key
 from telicjax.core.logspace import normalize
-from telicjax.core.random import pick, threefry_key, thresholds
+from telicjax.core.random import pick, threefry_key, thresholds, uniforms
 from telicjax.core.sharding import jit
 from telicjax.core.tracing import traced
 from telicjax.numerics.implicit import detach
@@ -183,7 +183,7 @@ def simulate(policy: PolicyLike, env: World, horizon: int, size: int, key: PRNGK
     # Drawing all uniform numbers at once is far cheaper than making a key for each decision.
     numbered = isinstance(example, AbstractCategorical)
     noise = (
-        jax.random.uniform(action_key, (horizon, size), dtype)
+        uniforms(action_key, (horizon, size), dtype)
         if numbered
         else jax.random.split(action_key, (horizon, size))
     )
@@ -233,7 +233,7 @@ def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tupl
         outcome = pair * slots + pick(outcomes, pair, world_noise)
         return entry(env.successors, outcome), entry(env.done, outcome)
 
-    world_noise = jax.random.uniform(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
+    world_noise = uniforms(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
     return (lambda world_noise: pick(starts, 0, world_noise), move, lambda state: state), jnp.broadcast_to(
         world_noise, shape
     )
