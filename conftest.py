@@ -3,7 +3,9 @@
 Without --long, those run in float32 alone, and the tests marked `long` are left out.
 """
 
+import gc
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +59,15 @@ def docstring_examples(request, doctest_namespace):
     request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), np.printoptions(precision=6):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    """Each compiled kernel maps memory, and Linux allows a process 65,530 such maps by default."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_report_header():
