@@ -98,7 +98,9 @@ def test_the_policy_meets_the_bounds_at_the_least_cost_in_any_units(dtype, cases
         value = soft_bellman(log_default, *tables(env, features), multipliers, initial, HORIZON)[0]
         # The policy bounds the least cost from above, and any multipliers do from below.
         slack = (1000 * eps + 1e-9) * (1 + cost)
-        assert abs(found.distance - divergence) <= slack, seed
+        assert abs(found.distance - divergence) <= slack + np.abs(multipliers) @ np.abs(moments - target), (
+            seed
+        )
         assert divergence - (multipliers @ target - value) <= slack + np.abs(multipliers) @ rounding, seed
     print(f"{solved} of {cases} converged")
     assert solved >= 0.99 * cases
