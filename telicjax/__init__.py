@@ -66,7 +66,9 @@ from telicjax.telic.experiences.markov import MarkovExperiences
 from telicjax.telic.experiences.sampled import SampledExperiences
 from telicjax.telic.experiences.temporal import TemporalExperiences
 from telicjax.telic.goals import Goal, MappedExperiences
-from telicjax.telic.learning.adaptation import AdaptedProposal, adapt_proposal, learn_from_rollouts
+from telicjax.telic.learning.actor_critic.report import TrainedPolicy
+from telicjax.telic.learning.adaptation import AdaptedProposal, adapt_proposal
+from telicjax.telic.learning.from_rollouts import learn_from_rollouts
 from telicjax.telic.learning.goal_design import LearnedGoal, learn_goal
 from telicjax.telic.learning.gradient import LearnedPolicy, learn_policy
 from telicjax.telic.projection.project import Projection, project, telic_distance
@@ -153,6 +155,7 @@ __all__ = [
     "TemporalExperiences",
     "TemporalGoal",
     "TradeOffFit",
+    "TrainedPolicy",
     "WalkExperiences",
     "Waypoints",
     "WinStayLoseShift",

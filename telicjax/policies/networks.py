@@ -30,7 +30,7 @@ class MLPPolicy(AbstractPolicy):
         [0.5 0.5]
     """
 
-    layers: tuple["_Layer", ...]
+    layers: tuple["Layer", ...]
     gaussian: bool = eqx.field(static=True)
     encode: Callable[[PyTree], PyTree] | None = eqx.field(static=True)
 
@@ -47,7 +47,7 @@ class MLPPolicy(AbstractPolicy):
     ) -> None:
         sizes = [inputs, *[require_count("width", width)] * require_count("depth", depth, 0)]
         *keys, last = jax.random.split(key, len(sizes))
-        hidden = (_Layer(size, width, key) for size, key in zip(sizes[:-1], keys, strict=True))
+        hidden = (Layer(size, width, key) for size, key in zip(sizes[:-1], keys, strict=True))
         self.layers = (*hidden, _output_layer(sizes[-1], n_actions, gaussian, last))
         self.gaussian, self.encode = gaussian, encode
 
@@ -69,10 +69,10 @@ class RecurrentPolicy(AbstractPolicy):
         [0.5 0.5]
     """
 
-    seen: "_Layer"
-    done: "_Layer"
-    recalled: "_Layer"
-    output: "_Layer"
+    seen: "Layer"
+    done: "Layer"
+    recalled: "Layer"
+    output: "Layer"
     gaussian: bool = eqx.field(static=True)
     encode: Callable[[PyTree], PyTree] | None = eqx.field(static=True)
 
@@ -89,7 +89,7 @@ class RecurrentPolicy(AbstractPolicy):
         keys = jax.random.split(key, 4)
         self.output = _output_layer(require_count("width", width), n_actions, gaussian, keys[0])
         self.seen, self.done, self.recalled = (
-            _Layer(size, 3 * width, key)
+            Layer(size, 3 * width, key)
             for size, key in zip((inputs, n_actions, width), keys[1:], strict=True)
         )
         self.gaussian, self.encode = gaussian, encode
@@ -112,7 +112,7 @@ class RecurrentPolicy(AbstractPolicy):
         return keep * memory + (1 - keep) * jnp.tanh(new[2] + reset * old[2])
 
 
-class _Layer(eqx.Module):
+class Layer(eqx.Module):
     """An affine map of several parts. An integer part stands for its one-hot vector, and costs one row.
 
     `equinox.nn.Linear` would multiply in TF32 on a GPU, too coarsely for importance weights.
@@ -147,8 +147,8 @@ class _Layer(eqx.Module):
         return total
 
 
-def _output_layer(inputs: int | Sequence[int], n_actions: int, gaussian: bool, key: PRNGKeyArray) -> _Layer:
-    return _Layer(inputs, require_count("n_actions", n_actions) * (2 if gaussian else 1), key, _OUTPUT_GAIN)
+def _output_layer(inputs: int | Sequence[int], n_actions: int, gaussian: bool, key: PRNGKeyArray) -> Layer:
+    return Layer(inputs, require_count("n_actions", n_actions) * (2 if gaussian else 1), key, _OUTPUT_GAIN)
 
 
 def _distribution(output: Array, gaussian: bool) -> Categorical | Normal:

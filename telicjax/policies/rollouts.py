@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -166,11 +166,7 @@ def simulate(policy: PolicyLike, env: World, horizon: int, size: int, key: PRNGK
     world_key, action_key = jax.random.split(threefry_key(key))
     actor = acting_in(detach(policy), env, horizon * size)
     finite = isinstance(env, Environment)
-    (reset, move, observe), world_noise = (
-        _finite(detach(env), world_key, (horizon + 1, size))
-        if finite
-        else ((env.reset, env.step, cast(Any, env.observe)), jax.random.split(world_key, (horizon + 1, size)))
-    )
+    (reset, move, observe), world_noise = dynamics(env, world_key, (horizon + 1, size))
 
     def begin(world_noise: Array) -> tuple:
         observation = observe(state := reset(world_noise))
@@ -223,8 +219,11 @@ def _constant_jvp(primals: tuple, tangents: tuple) -> tuple:
     raise ValueError("a Simulator cannot be differentiated: samples alone do not give that derivative")
 
 
-def _finite(env: Environment, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
+def dynamics(env: World, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tuple, Array]:
     """One episode's `reset`, `step` and `observe`, and the noise that the first two take at each time."""
+    if isinstance(env, Simulator):
+        return (env.reset, env.step, env.observe), jax.random.split(key, shape)
+    env = detach(env)
     _, actions, slots = env.probs.shape
     starts, outcomes = thresholds(env.initial), thresholds(env.probs)
 

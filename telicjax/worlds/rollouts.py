@@ -40,6 +40,18 @@ class Rollouts(AbstractSummary):
         """How many actions each episode has."""
         return self.mask.sum(-1)
 
+    @property
+    def rewards(self) -> Float[Array, "N T"]:
+        """What each action paid, and 0 once the episode has ended.
+
+        It is the field or key `reward` of the state that the action led to, which gymnax's states have here.
+        """
+        states = self.states
+        paid = states.get("reward") if isinstance(states, dict) else getattr(states, "reward", None)
+        if paid is None or paid.ndim != self.mask.ndim:
+            raise ValueError("rewards needs a Simulator whose states hold one number named `reward`")
+        return jnp.where(self.mask, paid[..., 1:], 0)
+
     def to_episodes(self, **groups: Any) -> Episodes:
         """As data to fit, with optional `subject`, `condition` and `block`. States must be numbered."""
         if not all(

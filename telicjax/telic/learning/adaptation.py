@@ -1,4 +1,4 @@
-"""Learning from rollouts alone: a policy that moves into a telic state, or a proposal that finds a rare one.
+"""Plain gradients from rollouts: a policy that moves into a telic state, or a proposal that finds a rare one.
 
 Both raise the probability of the episodes that the projection favors. While no weighting of the samples meets
 the state, they favor those that came nearest, as the cross-entropy method does.
@@ -21,23 +21,20 @@ from telicjax.core.random import threefry_key
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, verdict
 from telicjax.numerics.linear.dense import matmul
-from telicjax.numerics.parameters import strongly_typed
 from telicjax.numerics.training import Assessment, Optimizer, train
 from telicjax.policies.base import AbstractPolicy
-from telicjax.policies.rollouts import Stage, World, require_sampling
+from telicjax.policies.rollouts import World
 from telicjax.policies.scores import log_probability
-from telicjax.policies.snapshots import parametrized, snapshot
 from telicjax.telic.experiences.base import precision_of
 from telicjax.telic.experiences.finite import FiniteExperiences
 from telicjax.telic.experiences.sampled import (
     Features,
     SampledExperiences,
-    as_features,
     of_episodes,
-    remembering,
 )
 from telicjax.telic.learning.evidence import Evidence, examine, margin_penalty
 from telicjax.telic.learning.gradient import NEAR, LearnedPolicy
+from telicjax.telic.learning.setting import Progress, Setting
 from telicjax.telic.projection.project import Projection, project
 from telicjax.telic.state import TelicState
 from telicjax.telic.temporal.automaton import Automaton
@@ -48,7 +45,6 @@ _ROUNDING = 1e-4
 _GRACE = 8
 # A proposal that fails every other batch passes this many in a row once in a thousand runs.
 _REPEATS = 10
-Progress = Callable[[Rollouts], Float[ArrayLike, ""]]
 
 
 class AdaptedProposal(AbstractResult):
@@ -73,39 +69,15 @@ class AdaptedProposal(AbstractResult):
     _advice: ClassVar = {Status.TOO_FEW_SAMPLES: "Raise steps or n_samples, or give progress."}
 
 
-def learn_from_rollouts(
+def descend_gradient(
     policy: PyTree,
-    env: World,
-    features: Features,
-    horizon: int,
-    state: TelicState,
+    task: tuple,
     optimizer: optax.GradientTransformation,
-    *,
-    key: PRNGKeyArray,
     steps: int,
-    n_samples: int = 512,
-    progress: Progress | None = None,
-    tolerance: ArrayLike | None = None,
+    tolerance: ArrayLike | None,
+    key: PRNGKeyArray,
 ) -> LearnedPolicy:
-    """Descend the sampled telic distance (Amir et al., Eq. 8), going on even while samples are too few.
-
-    The first four arguments are those of `SampledExperiences`. `progress` scores one episode, higher for
-    nearer the state, and guides learning until the state is first seen; by default the features do, or the
-    stages of a temporal goal. `distances` is NaN where samples were too few. The result has no derivative.
-
-    Descent aims a little inside the state, and has converged once a test on fresh episodes shows the policy
-    to be in it. Samples cannot show that of an equality or of a goal such as "always", which are met within
-    0.002 nats a feature. With a `tolerance`, descent stops once the distance is shown to be within that.
-    `residual` is an upper confidence bound on the distance.
-
-    Examples:
-        >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
-        >>> task = env, tx.reach(2), 2, tx.TelicState(0.5), optax.adam(0.3)
-        >>> learned = tx.learn_from_rollouts(policy, *task, key=jax.random.key(0), steps=50)
-        >>> print(learned.converged, learned.policy.probs[0, 1] * learned.policy.probs[1, 1] > 0.5)
-        True True
-    """
-    task = env, features, horizon, state, n_samples, progress
+    """The `"gradient"` method of `learn_from_rollouts`, whose `distances` are NaN where samples were too few."""
     policy, last, history, evidence, taken = _train(None, policy, task, optimizer, steps, tolerance, key)
     status = jnp.where(last.status == Status.CONVERGED, Status.STEP_LIMIT, last.status)
     status = jnp.where(evidence.shown, Status.CONVERGED, status).astype(jnp.int32)
@@ -128,8 +100,9 @@ def adapt_proposal(
 ) -> AdaptedProposal:
     """Train a proposal toward the episodes that the policy's projection favors, leaving the policy as it is.
 
-    The arguments are those of `learn_from_rollouts`. The proposal starts as `proposal`, or else as the
-    policy, and may have a memory that the policy lacks. It cannot change the environment's probabilities.
+    The arguments are those of `learn_from_rollouts` with `method="gradient"`. The proposal starts as
+    `proposal`, or else as the policy, and may have a memory that the policy lacks. It cannot change
+    the environment's probabilities.
 
     Examples:
         >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
@@ -174,31 +147,17 @@ def _train(
 ) -> tuple[PyTree, _Batch, _Batch, Evidence, Array]:
     """Train `given` as the proposal for the policy, or as the policy itself if that is `None`."""
     env, features, horizon, state, n_samples, progress = task
-    horizon, n_samples = require_sampling(env, horizon, n_samples, least=4)
-    if progress is not None and not callable(progress):
-        raise ValueError("progress must be a function of one episode")
-    features, stage = as_features(features, env), Stage(env)
-    learner = strongly_typed(remembering(given, features))
-    parameters, build = parametrized(learner, stage.observation)
-    if not any(leaf.size for leaf in jax.tree.leaves(parameters)):
-        raise ValueError(
-            f"{'policy' if policy is None else 'proposal'} holds no floating-point array to learn. "
-            "Keep its parameters in an equinox module or an equinox.Partial, not in a closure"
-        )
-    actor = (
-        build(parameters) if policy is None else snapshot(remembering(policy, features), stage.observation)
+    setting = Setting.of(policy, given, env, features, horizon, n_samples, progress)
+    stages = None if setting.automaton is None else eqx.Partial(Automaton.progress, setting.automaton)
+    stages = of_episodes("features", stages, setting.stage, setting.actor, setting.horizon)
+    task = _Task(
+        setting.world, setting.features, setting.horizon, state, setting.n_samples, setting.progress, stages
     )
-    stages = eqx.Partial(Automaton.progress, features) if isinstance(features, Automaton) else None
-    measure, progress, stages = (
-        of_episodes(name, function, stage, actor, horizon)
-        for name, function in (("features", features), ("progress", progress), ("features", stages))
-    )
-    task = _Task(stage.world(actor), measure, horizon, state, n_samples, progress, stages)
+    parameters, actor = setting.parameters, None if policy is None else setting.actor
     within = None if tolerance is None else as_setting(tolerance)
     settings = Optimizer(optimizer, parameters), require_count("steps", steps, 0), within, require_key(key)
-    parameters, *outcome = _descend(None if policy is None else actor, parameters, build, task, *settings)
-    trained = eqx.combine(parameters, learner)
-    return trained if type(trained) is type(given) else trained.policy, *outcome  # pyright: ignore[reportReturnType]
+    parameters, *outcome = _descend(actor, parameters, setting.build, task, *settings)
+    return setting.trained(parameters), *outcome  # pyright: ignore[reportReturnType]
 
 
 @jit

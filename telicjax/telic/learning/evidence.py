@@ -26,8 +26,9 @@ RISK = 1e-3
 RESOLUTION = 2e-3
 """The default tolerance, in nats for each feature whose bounds cannot be cleared."""
 
-# A longer list of episodes is projected in three stages, which take far longer to compile.
-_EPISODES = 30_000
+EPISODES = 30_000
+"""The fewest in a test. A longer list is projected in three stages, which take far longer to compile."""
+
 _LEAST_BATCHES = 16
 # In standard deviations of one episode's feature: several times the radius of a test.
 _MARGIN = 0.2
@@ -45,6 +46,7 @@ class Evidence(NamedTuple):
         tests: how many there have been.
         due: the first step at which there may be another.
         worst: the least slack of any episode since the first, so that a rare loss is not forgotten.
+        steps: the environment steps that they have drawn.
     """
 
     shown: Bool[Array, ""]
@@ -53,13 +55,14 @@ class Evidence(NamedTuple):
     tests: Int[Array, ""]
     due: Int[Array, ""]
     worst: Float[Array, "2 K"]
+    steps: Float[Array, ""]
 
     @classmethod
     def none(cls, state: TelicState, dtype: jnp.dtype) -> "Evidence":
         """Before the first batch."""
         unknown, zero = jnp.full((), jnp.nan, dtype), jnp.int32(0)
         worst = jnp.full((2, len(state.lower)), jnp.inf, dtype)
-        return cls(jnp.bool_(False), unknown, unknown, zero, zero, worst)
+        return cls(jnp.bool_(False), unknown, unknown, zero, zero, worst, jnp.zeros((), dtype))
 
 
 def margin_penalty(samples: FiniteExperiences, state: TelicState, scale_of: FiniteExperiences) -> Array:
@@ -88,37 +91,42 @@ def examine(
     step: Array,
     steps: int,
     key: PRNGKeyArray,
+    episodes: int = EPISODES,
+    on_edge: bool = False,
 ) -> Evidence:
     """Test the policy on new batches from `draw`, if this one, at this distance, gives hope of a pass.
 
-    Without a tolerance every bound must be cleared that can be. `draw` must carry no derivative.
+    Without a tolerance every bound must be cleared that can be, unless the policy is meant to be `on_edge`.
+    `draw` must carry no derivative.
     """
     batch, distance, state = detach((batch, distance, state))
     (size, features), dtype = batch.features.shape, evidence.bound.dtype
-    pooled = max(math.ceil(_EPISODES / size), _LEAST_BATCHES)
+    pooled = max(math.ceil(episodes / size), _LEAST_BATCHES)
     # A test that is still undecided may go on for more rounds as the run gets longer.
     rounds = jnp.maximum(_EFFORT * step // pooled, 1)
     # These shares of the risk sum to 1 over all tests, their rounds and their bounds.
     tests = evidence.tests.astype(dtype)
     surprise = jnp.log((tests + 1) * (tests + 2) * rounds * (2 * features + 1) / RISK)
-    test = _Test(state, tolerance, surprise, size, pooled, rounds * pooled, max(_EFFORT * steps, pooled))
+    limits = rounds * pooled, max(_EFFORT * steps, pooled)
+    test = _Test(state, tolerance, surprise, size, pooled, *limits, on_edge)
 
     def run(evidence: Evidence) -> Evidence:
         def extend(carry: tuple) -> tuple:
-            tally, pool, _, _ = carry
+            tally, pool, used, _, _ = carry
             fresh = draw(jax.random.fold_in(key, tally.batches))
             new = _log_weights(fresh), fresh.features
             pool = jax.tree.map(lambda old, x: old.at[tally.batches % pooled].set(x), pool, new)
             tally = _merged(tally, _tally(fresh, state, dtype))
             decided = (tally.batches % pooled == 0) & test.settled(tally)
-            return tally, pool, decided, ~decided & test.hopeful(tally) & (tally.batches < test.limit)
+            used += fresh.rollouts.mask.sum(dtype=dtype)
+            return tally, pool, used, decided, ~decided & test.hopeful(tally) & (tally.batches < test.limit)
 
         empty = jax.tree.map(jnp.zeros_like, seen)._replace(worst=seen.worst, best=seen.worst)
         pool = jax.tree.map(
             lambda x: jnp.zeros((pooled, *x.shape), x.dtype), (_log_weights(batch), batch.features)
         )
-        tally, (log_weights, values), decided, _ = jax.lax.while_loop(
-            lambda carry: carry[-1], extend, (empty, pool, jnp.bool_(False), wanted)
+        tally, (log_weights, values), used, decided, _ = jax.lax.while_loop(
+            lambda carry: carry[-1], extend, (empty, pool, evidence.steps, jnp.bool_(False), wanted)
         )
         log_probs = log_normalize(log_weights.reshape(-1))
         # Measured from a bound, rare failures are not lost in the rounding of a large mean.
@@ -136,6 +144,7 @@ def examine(
             evidence.tests + 1,
             step + 1 + tally.batches // _EFFORT,
             tally.worst,
+            used,
         )
 
     seen = _tally(batch, state, dtype)
@@ -174,6 +183,7 @@ class _Test(NamedTuple):
     pooled: int
     limit: Array
     final_limit: int
+    on_edge: bool
 
     def radius(self, tally: _Tally, batches: ArrayLike) -> Array:
         rate = self.surprise / self.size / batches
@@ -188,7 +198,7 @@ class _Test(NamedTuple):
     def tight(self, tally: _Tally) -> Array:
         """The bounds that leave no room to be cleared."""
         narrow = (self.state.upper - self.state.lower)[None] <= 4 * self.radius(tally, self.final_limit)
-        return ~self.free() & (narrow | (tally.on_bound >= 0.99))
+        return ~self.free() & (narrow | (tally.on_bound >= 0.99) | self.on_edge)
 
     def allowed(self, tally: _Tally) -> Array:
         default = RESOLUTION * jnp.maximum(self.tight(tally).any(0).sum(), 1)

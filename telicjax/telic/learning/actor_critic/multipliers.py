@@ -1,0 +1,93 @@
+"""Where the features' means stand, and the multipliers that tilt the policy toward the state."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from telicjax.core.logspace import safe_divide
+from telicjax.numerics.linear.dense import matmul
+from telicjax.numerics.sqp.quadratic import Covariance, model_step
+from telicjax.telic.state import TelicState
+
+# Added to the advantages' correlations, so that bounds which conflict give a compromise.
+_RIDGE = 0.1
+
+
+class Estimate(NamedTuple):
+    """The features of recent episodes, the older ones weighing less.
+
+    Attributes:
+        weight: how many episodes it rests on; 0 until the first has ended.
+        length: their mean number of steps.
+        usual: the features of the first episode.
+        unusual: how many episodes have differed from it, in each feature.
+    """
+
+    weight: Float[Array, ""]
+    mean: Float[Array, " K"]
+    variance: Float[Array, " K"]
+    length: Float[Array, ""]
+    usual: Float[Array, " K"]
+    unusual: Float[Array, " K"]
+
+    @classmethod
+    def none(cls, features: int, dtype: jnp.dtype) -> "Estimate":
+        """Before the first step."""
+        zero, zeros = jnp.zeros((), dtype), jnp.zeros(features, dtype)
+        return cls(zero, zeros, zeros, zero, zeros, zeros)
+
+    def including(
+        self, values: Float[Array, "N K"], lengths: Array, ended: Bool[Array, " N"], keep: ArrayLike
+    ) -> "Estimate":
+        """With those of these episodes that have ended, and a share of the old weight kept."""
+        count = ended.sum(dtype=self.weight.dtype)
+        weight = jnp.maximum(keep * self.weight, 1e-6 * (self.weight > 0)) + count
+        share, weights = safe_divide(count, weight), safe_divide(ended.astype(count.dtype), count)
+        usual = jnp.where(self.weight > 0, self.usual, values[jnp.argmax(ended)])
+        # Measured from one of them, equal values have exactly their own mean.
+        offsets = jnp.where(ended[:, None], values - usual[None], 0)
+        mean = matmul(weights, offsets)
+        change, variance = usual + mean - self.mean, matmul(weights, (offsets - mean[None]) ** 2)
+        return Estimate(
+            weight,
+            self.mean + share * change,
+            (1 - share) * (self.variance + share * change**2) + share * variance,
+            self.length + share * (matmul(weights, lengths.astype(count.dtype)) - self.length),
+            usual,
+            self.unusual + jnp.sum(offsets != 0, 0, count.dtype),
+        )
+
+
+def shortfall(mean: Float[Array, "... K"], lower: Array, upper: Array) -> Float[Array, "... K"]:
+    """How much each mean must rise, or if negative fall, to be within its bounds."""
+    return jnp.clip(mean, jnp.broadcast_to(lower, mean.shape), jnp.broadcast_to(upper, mean.shape)) - mean
+
+
+def inside(state: TelicState, margin: Float[Array, " K"]) -> tuple[Array, Array]:
+    """The bounds, each moved inward by the margin but no further than to their middle."""
+    margin = jnp.minimum(margin, (state.upper - state.lower) / 2)
+    return state.lower + margin, jnp.maximum(state.upper - margin, state.lower + margin)
+
+
+def dual_step(
+    covariance: Float[Array, "K K"],
+    multipliers: Float[Array, " K"],
+    mean: Float[Array, " K"],
+    bounds: tuple[Array, Array],
+    movable: Bool[Array, " K"],
+) -> Float[Array, " K"]:
+    """Newton's step on the dual of the causal projection, whose curvature is the advantages' covariance."""
+    spread = jnp.sqrt(jnp.diagonal(covariance))
+    movable &= spread > 0
+    spread = jnp.where(movable, spread, 1)
+    correlation = jnp.where(jnp.outer(movable, movable), covariance / jnp.outer(spread, spread), 0)
+    lower, upper = (
+        jnp.where(movable, (b - mean) / spread, sign * jnp.inf)
+        for sign, b in zip((-1, 1), bounds, strict=True)
+    )
+    curvature = Covariance(correlation + _RIDGE * jnp.eye(len(mean), dtype=mean.dtype))
+    return (
+        model_step(curvature, jnp.where(movable, multipliers * spread, 0), jnp.zeros_like(mean), lower, upper)
+        / spread
+    )
