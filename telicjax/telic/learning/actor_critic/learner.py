@@ -34,12 +34,12 @@ _COUNTS = 4093
 
 class Tuning(NamedTuple):
     rate: ArrayLike = 5e-3
-    critic_rate: ArrayLike = 1e-2
+    critic_rate: ArrayLike = 1.5e-2
     settle: ArrayLike = 100.0
     epochs: ArrayLike = 4
     critic_epochs: ArrayLike = 4
-    strength: ArrayLike = 2.0
-    clip: ArrayLike = 1.0
+    strength: ArrayLike = 0.7
+    clip: ArrayLike = 3.0
     trace: ArrayLike = 0.9
     sight: ArrayLike = 30.0
     growth: ArrayLike = 0.5
@@ -47,12 +47,16 @@ class Tuning(NamedTuple):
     momentum: ArrayLike = 0.9
     values: ArrayLike = 1.0
     time: ArrayLike = 1.0
-    patience: ArrayLike = 10.0
+    patience: ArrayLike = 200.0
     novelty: ArrayLike = 0.01
     eta: ArrayLike = 0.2
     kappa: ArrayLike = 1.0
     window: ArrayLike = 16.0
     fresh: ArrayLike = 1.0
+    anchor: ArrayLike = 0.005
+    lead: ArrayLike = 3.0
+    reverse: ArrayLike = 1.0
+    fade: ArrayLike = 0.5
 
 
 class Learner(NamedTuple):
@@ -105,7 +109,7 @@ class Problem(NamedTuple):
 
     def actors(self, parameters: PyTree) -> list[AbstractPolicy]:
         """It, and the starting policy if it is to stay near that."""
-        return [self.actor(p) for p in (parameters, self.first)[: 1 + self.nearest]]
+        return [self.actor(p) for p in (parameters, self.first)]
 
 
 def start(problem: Problem, key: PRNGKeyArray) -> Learner:
@@ -154,15 +158,16 @@ def update(
     scale = moments.scale(tuning.range)
     numbers = (numbers - moments.mean[None, None]) / scale[None, None]
     sizes = [len(weights) for weights in learner.critic.layers[0].weights[1:]]
-    damp = jnp.ones(numbers.shape[-1]).at[-1].set(tuning.time).at[-1 - features : -1].set(tuning.values)
+    sight = tuning.sight + tuning.growth * age
+    damp = jnp.ones(numbers.shape[-1], dtype).at[-1 - features :].set(jnp.minimum(sight / problem.horizon, 1) ** 2)
     inputs = numbers * damp[None, None], [index % size for index, size in zip(indices, sizes, strict=True)]
 
     margin = jnp.sqrt(current.variance) * (
         0.05 + 2 * jax.lax.rsqrt(jnp.maximum(current.weight, problem.size))
     )
     bounds = inside(problem.state, 0 * margin if problem.nearest else margin)
-    needs = jnp.sign(shortfall(current.mean, *bounds)) / (1 + (current.unusual / tuning.patience) ** 2)
-    needs = jnp.where(current.unusual < 10 * tuning.patience, needs, 0)
+    lost = jnp.maximum(1 - current.gaining / tuning.fade, 0) * jnp.maximum(1 - current.gains / tuning.patience, 0)
+    needs = jnp.where(current.mean < bounds[0], lost[0], jnp.where(current.mean > bounds[1], -lost[1], 0))
     visits, guide = _guide(problem, segment, numbers, learner.visits, needs)
     rewards = [segment.readings.values - segment.views.reading.values[:-1], guide[..., None]]
     if problem.nearest:
@@ -172,7 +177,7 @@ def update(
     rewards = jnp.concatenate(rewards, -1).astype(dtype)
 
     # A short sight learns quickly at first, and a sight that outgrows the horizon leaves no bias.
-    discount = 1 - jnp.maximum(1 / (tuning.sight + tuning.growth * age) - 1 / (2 * problem.horizon), 0)
+    discount = 1 - jnp.maximum(1 / sight - 1 / (2 * problem.horizon), 0)
     credit = assign_credit(
         jax.vmap(jax.vmap(learner.critic))(inputs), rewards, segment.ended, discount, tuning.trace
     )
@@ -189,7 +194,7 @@ def update(
         matmul(advantages.T, advantages) / len(advantages) - learner.covariance
     )
 
-    own, movable = covariance[:features, :features], current.unusual > 0
+    own, movable = covariance[:features, :features], current.varied
     gain, zero = learner.gain, jnp.zeros(1, dtype)
     if problem.nearest:
         weights = jnp.concatenate([learner.multipliers, zero, zero - 1])
@@ -201,9 +206,11 @@ def update(
         multipliers = dual_step(own, 0 * current.mean, current.mean, bounds, movable)
         turn = matmul(multipliers, matmul(own, learner.multipliers))
         gain = jnp.where(segment.ended.any(), jnp.clip(gain * jnp.where(turn < 0, 0.5, 1.1), 1e-3, 1), gain)
-        weights, anchors = jnp.concatenate([multipliers, zero]), (1,)
+        weights = jnp.concatenate([multipliers, zero])
         weights *= jnp.minimum(gain, tuning.strength / _spread(covariance, weights))
-    guiding = safe_divide(tuning.strength * jnp.abs(needs).max(), jnp.sqrt(covariance[features, features]))
+        pull = tuning.anchor * slowing * _spread(covariance, weights)
+        anchors = 1 - pull, pull
+    guiding = safe_divide(tuning.lead * jnp.abs(needs).max(), jnp.sqrt(covariance[features, features]))
     weights = weights.at[features].set(guiding)
 
     standard = Standard.of(jax.tree.map(lambda leaf: leaf[0], lanes.observation), moments.mean, scale)
@@ -214,7 +221,7 @@ def update(
     optimizer = problem.optimizer or Adam(tuning.rate * slowing, standard, tuning.momentum)
     tilt, epochs = matmul(advantages, weights).reshape(segment.ended.shape), tuning.epochs * weights.any()
     parameters, memory = fit_policy(
-        problem.actor, parameters, learner.memories[0], optimizer, segment, tilt, anchors, epochs, tuning.clip
+        problem.actor, parameters, learner.memories[0], optimizer, segment, tilt, anchors, epochs, (tuning.clip, tuning.reverse)
     )
     valid = jnp.isfinite(covariance.sum() + segment.log_probs.sum())
     changed = parameters, critic, (memory, critic_memory), lanes, moments, visits, estimate, covariance

@@ -20,22 +20,29 @@ class Estimate(NamedTuple):
     Attributes:
         weight: how many episodes it rests on; 0 until the first has ended.
         length: their mean number of steps.
-        usual: the features of the first episode.
-        unusual: how many episodes have differed from it, in each feature.
+        worst: the least of each feature in any episode, and the least of its negative.
+        gains: how many episodes have been better than that, for a lower bound and for an upper one.
+        gaining: the share of recent ones that have.
     """
 
     weight: Float[Array, ""]
     mean: Float[Array, " K"]
     variance: Float[Array, " K"]
     length: Float[Array, ""]
-    usual: Float[Array, " K"]
-    unusual: Float[Array, " K"]
+    worst: Float[Array, "2 K"]
+    gains: Float[Array, "2 K"]
+    gaining: Float[Array, "2 K"]
 
     @classmethod
     def none(cls, features: int, dtype: jnp.dtype) -> "Estimate":
         """Before the first step."""
-        zero, zeros = jnp.zeros((), dtype), jnp.zeros(features, dtype)
-        return cls(zero, zeros, zeros, zero, zeros, zeros)
+        zero, zeros, pairs = (jnp.zeros(shape, dtype) for shape in ((), features, (2, features)))
+        return cls(zero, zeros, zeros, zero, pairs + jnp.inf, pairs, pairs)
+
+    @property
+    def varied(self) -> Bool[Array, " K"]:
+        """Whether any two episodes have differed in each feature."""
+        return self.worst[0] < -self.worst[1]
 
     def including(
         self, values: Float[Array, "N K"], lengths: Array, ended: Bool[Array, " N"], keep: ArrayLike
@@ -44,18 +51,22 @@ class Estimate(NamedTuple):
         count = ended.sum(dtype=self.weight.dtype)
         weight = jnp.maximum(keep * self.weight, 1e-6 * (self.weight > 0)) + count
         share, weights = safe_divide(count, weight), safe_divide(ended.astype(count.dtype), count)
-        usual = jnp.where(self.weight > 0, self.usual, values[jnp.argmax(ended)])
         # Measured from one of them, equal values have exactly their own mean.
-        offsets = jnp.where(ended[:, None], values - usual[None], 0)
+        origin = values[jnp.argmax(ended)]
+        offsets = jnp.where(ended[:, None], values - origin[None], 0)
         mean = matmul(weights, offsets)
-        change, variance = usual + mean - self.mean, matmul(weights, (offsets - mean[None]) ** 2)
+        change, variance = origin + mean - self.mean, matmul(weights, (offsets - mean[None]) ** 2)
+        signed, counted = jnp.stack([values, -values], 1), ended[:, None, None]
+        worst = jnp.minimum(self.worst, jnp.where(counted, signed, jnp.inf).min(0))
+        gains = jnp.sum(counted & (signed > worst[None]), 0, count.dtype)
         return Estimate(
             weight,
             self.mean + share * change,
             (1 - share) * (self.variance + share * change**2) + share * variance,
             self.length + share * (matmul(weights, lengths.astype(count.dtype)) - self.length),
-            usual,
-            self.unusual + jnp.sum(offsets != 0, 0, count.dtype),
+            worst,
+            self.gains + gains,
+            self.gaining + share * (safe_divide(gains, count) - self.gaining),
         )
 
 

@@ -85,7 +85,7 @@ def report(problem: Problem, run: Run) -> TrainedPolicy:
     wide = after > 0.1 * jnp.sqrt(learner.estimate.variance)
     stalled = (steps >= _LEAST_UPDATES) & wide.any() & jnp.all(~wide | (after >= (1 - _LEAST_GAIN) * before))
     short = shortfall(learner.estimate.mean, state.lower, state.upper) != 0
-    unseen = (learner.estimate.weight > 0) & jnp.any(short & (learner.estimate.unusual == 0))
+    unseen = (learner.estimate.weight > 0) & jnp.any(short & ~learner.estimate.varied)
     failure = jnp.where(unseen, Status.TOO_FEW_SAMPLES, jnp.where(stalled, Status.NO_PROGRESS, status))
     status = jnp.where(run.status == Status.STEP_LIMIT, failure, status).astype(jnp.int32)
 

@@ -59,7 +59,7 @@ def fit_policy(
         divergence = sum(
             anchor * choice.divergence(other) for anchor, other in zip(anchors, others, strict=True)
         )
-        return divergence - tilt * jnp.exp(jnp.minimum(choice.log_prob(action) - log_prob, clip))
+        return divergence - tilt * jnp.exp(jnp.minimum(choice.log_prob(action) - log_prob, clip[0])) + clip[1] * anchors[0] * (others[0].divergence(choice) - choice.divergence(others[0]))
 
     def of_steps(parameters: PyTree, batch: tuple) -> Array:
         actor = build(parameters)
