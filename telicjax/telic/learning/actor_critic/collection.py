@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from telicjax.core.random import uniforms
 from telicjax.numerics.loop import choose
 from telicjax.policies.base import AbstractPolicy
 from telicjax.policies.distributions import AbstractCategorical, Categorical, Distribution, Normal
@@ -138,7 +137,7 @@ def _compact(choice: Distribution) -> Distribution:
 
 def _noise(example: Distribution, key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
     if isinstance(example, Categorical):
-        return uniforms(key, shape, example.log_probs.dtype)
+        return jax.random.uniform(key, shape, example.log_probs.dtype)
     if isinstance(example, Normal):
         return jax.random.normal(key, (*shape, *example.mean.shape), example.mean.dtype)
     return jax.random.split(key, shape)

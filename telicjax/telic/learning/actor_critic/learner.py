@@ -49,9 +49,12 @@ class Tuning(NamedTuple):
     time: ArrayLike = 1.0
     patience: ArrayLike = 200.0
     novelty: ArrayLike = 0.01
-    eta: ArrayLike = 0.2
-    kappa: ArrayLike = 1.0
+    eta: ArrayLike = 0.1
+    kappa: ArrayLike = 0.5
     window: ArrayLike = 16.0
+    floor: ArrayLike = 0.01
+    power: ArrayLike = 2.0
+    power2: ArrayLike = 1.0
     fresh: ArrayLike = 1.0
     anchor: ArrayLike = 0.005
     lead: ArrayLike = 3.0
@@ -197,11 +200,14 @@ def update(
     own, movable = covariance[:features, :features], current.varied
     gain, zero = learner.gain, jnp.zeros(1, dtype)
     if problem.nearest:
-        weights = jnp.concatenate([learner.multipliers, zero, zero - 1])
-        pull = jnp.minimum(tuning.eta * left, tuning.strength / _spread(covariance, weights))
-        move = dual_step(own * current.length, learner.multipliers, current.mean, bounds, movable)
-        multipliers = learner.multipliers + tuning.kappa * pull * move
-        weights, anchors, slowing = pull * weights, (1 - pull, pull), slowing * left
+        held = learner.multipliers
+        gain = jnp.clip(2 * rewards[..., -1].mean() / _spread(own, held) ** 2, tuning.floor, 1)
+        gain = jnp.where(held.any(), gain, 1)
+        move = tuning.kappa * dual_step(own * current.length * gain, held, current.mean, bounds, movable)
+        weights = jnp.concatenate([held + move, zero, zero - 1])
+        pull = jnp.minimum(tuning.eta * left**tuning.power, tuning.strength / _spread(covariance, weights))
+        multipliers = held + pull * move
+        weights, anchors, slowing = pull * weights, (1 - pull, pull), slowing * left**tuning.power2
     else:
         multipliers = dual_step(own, 0 * current.mean, current.mean, bounds, movable)
         turn = matmul(multipliers, matmul(own, learner.multipliers))
