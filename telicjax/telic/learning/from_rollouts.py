@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Literal
 
 import equinox as eqx
-import jax
 import numpy as np
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
@@ -15,7 +14,7 @@ from telicjax.core.status import RUNNING
 from telicjax.numerics.training import Optimizer
 from telicjax.policies.rollouts import World
 from telicjax.telic.experiences.sampled import Features
-from telicjax.telic.learning.actor_critic.learner import Problem, Tuning
+from telicjax.telic.learning.actor_critic.learner import Problem
 from telicjax.telic.learning.actor_critic.loop import Checkpoint, Run, Testing, advance, prepare
 from telicjax.telic.learning.actor_critic.readers import reader_of
 from telicjax.telic.learning.actor_critic.report import TrainedPolicy, report
@@ -27,7 +26,6 @@ from telicjax.telic.state import TelicState
 
 # Updates between two calls of a callback.
 _WATCHED = 10
-TUNING = Tuning()
 
 
 def learn_from_rollouts(
@@ -116,9 +114,7 @@ def learn_from_rollouts(
     )
     updates = None if optimizer is None else Optimizer(optimizer, setting.parameters)
     world = setting.world, reader_of(setting, features), setting.horizon, state, setting.n_samples
-    problem = Problem(
-        setting.parameters, setting.build, *world, nearest, updates, jax.tree.map(jax.numpy.asarray, TUNING)
-    )
+    problem = Problem(setting.parameters, setting.build, *world, nearest, updates)
     testing = Testing(
         setting.features, int(test_episodes), None if tolerance is None else as_setting(tolerance)
     )

@@ -14,8 +14,8 @@ from telicjax.core.status import RUNNING, Status, verdict
 from telicjax.numerics.loop import converge, when
 from telicjax.policies.scores import replay
 from telicjax.telic.experiences.sampled import SampledExperiences
+from telicjax.telic.learning.actor_critic.estimate import shortfall
 from telicjax.telic.learning.actor_critic.learner import SEGMENT, Learner, Problem, start, update
-from telicjax.telic.learning.actor_critic.multipliers import shortfall
 from telicjax.telic.learning.evidence import RESOLUTION, Evidence, examine
 from telicjax.telic.projection.project import telic_distance
 from telicjax.telic.state import TelicState
@@ -54,8 +54,9 @@ class Testing(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What the last batch of fresh episodes showed."""
+    """What the last batch of fresh episodes showed, and after how many of the run's updates."""
 
+    taken: Int[Array, ""]
     moments: Float[Array, " K"]
     divergence: Float[Array, ""]
     divergence_error: Float[Array, ""]
@@ -76,7 +77,7 @@ class Run(NamedTuple):
 def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PRNGKeyArray) -> Run:
     """A run of up to `steps` updates, from the start or from a checkpoint."""
     learner = start(problem, jax.random.fold_in(threefry_key(key), 0))
-    dtype, state = learner.gain.dtype, problem.state
+    dtype, state = learner.dtype, problem.state
     new = Checkpoint(learner, Evidence.none(state, dtype), state, jnp.int32(0), jnp.zeros((), dtype))
     if checkpoint is not None:
         if list(map(jnp.shape, jax.tree.leaves(checkpoint))) != list(map(jnp.shape, jax.tree.leaves(new))):
@@ -94,7 +95,7 @@ def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PR
     valid = state.valid() & (problem.env.valid() if isinstance(problem.env, Environment) else True)
     features = len(state.lower)
     unknown = (jnp.full(shape, jnp.nan, dtype) for shape in (features, (), (), (steps, features), steps + 1))
-    sample = Sample(next(unknown), next(unknown), next(unknown))
+    sample = Sample(jnp.int32(-1), next(unknown), next(unknown), next(unknown))
     status = jnp.where(valid, RUNNING, Status.INVALID_INPUT).astype(jnp.int32)
     return Run(new, sample, next(unknown), next(unknown), jnp.int32(0), status)
 
@@ -108,7 +109,7 @@ def advance(problem: Problem, testing: Testing, run: Run, updates: Int[Array, ""
     def trip(run: Run) -> tuple[Run, Array, Array]:
         learner, valid = run.checkpoint.learner, jnp.bool_(True)
         if steps:
-            left = 1 - run.taken.astype(learner.gain.dtype) / steps
+            left = 1 - run.taken.astype(learner.dtype) / steps
             learner, valid = update(problem, learner, left, jax.random.fold_in(training_key, learner.updates))
             means = run.means.at[run.taken].set(
                 jnp.where(learner.estimate.weight > 0, learner.estimate.mean, jnp.nan)
@@ -166,7 +167,7 @@ def _tested(problem: Problem, testing: Testing, run: Run, key: PRNGKeyArray) -> 
     )
     policies = [policy, problem.build(problem.first)]
     costs = replay(lambda _, ours, theirs: ours.divergence(theirs), policies, batch.env, batch.rollouts)
-    sample = Sample(batch.features.mean(0), costs.mean(), costs.std(ddof=1) / size**0.5)
+    sample = Sample(run.taken, batch.features.mean(0), costs.mean(), costs.std(ddof=1) / size**0.5)
     due = learner.updates + jnp.maximum(_PAUSE * learner.updates, _LEAST_PAUSE)
     checkpoint = Checkpoint(learner, evidence, state, due, used + batch.rollouts.mask.sum() + evidence.steps)
     distances = run.distances.at[run.taken].set(evidence.distance)

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -10,9 +9,9 @@ from jaxtyping import Array, Float
 from telicjax.core.printing import describe
 from telicjax.core.sharding import jit
 from telicjax.core.status import RUNNING, Status
+from telicjax.telic.learning.actor_critic.estimate import shortfall
 from telicjax.telic.learning.actor_critic.learner import SEGMENT, Problem
 from telicjax.telic.learning.actor_critic.loop import Checkpoint, Run
-from telicjax.telic.learning.actor_critic.multipliers import shortfall
 from telicjax.telic.learning.gradient import LearnedPolicy
 
 # A run has stalled if it is at least this long, and its last quarter closed less than this share of the gap.
@@ -30,9 +29,9 @@ class TrainedPolicy(LearnedPolicy):
         means: after each update, the features' means over recent episodes of training; NaN until one has ended.
         env_steps: after each update, the environment steps that training has used, those before a resume too.
         test_steps: those that testing has used besides.
-        moments: the features' means in the last batch of fresh episodes.
+        moments: the features' means in a batch of fresh episodes, or if the policy is untested in training's.
         shortfall: how much each of those must rise, or if negative fall, to be within its bounds.
-        divergence: `KL(P_policy || P_start)` in nats, from the same batch.
+        divergence: `KL(P_policy || P_start)` in nats, from that batch; NaN if it is untested.
         divergence_error: its standard error.
         checkpoint: what `resume` takes: a tree of arrays with the critic, the optimizers and the episodes under way.
 
@@ -90,9 +89,12 @@ def report(problem: Problem, run: Run) -> TrainedPolicy:
     status = jnp.where(run.status == Status.STEP_LIMIT, failure, status).astype(jnp.int32)
 
     # A test speaks only of the policy that it saw.
-    current = ~jnp.isnan(run.distances[run.taken])
-    bound, (moments, *divergence) = jax.tree.map(
-        lambda x: jnp.where(current, x, jnp.nan), (evidence.bound, run.sample)
+    sample, tested = run.sample, run.sample.taken == run.taken
+    bound, *divergence = (
+        jnp.where(tested, x, jnp.nan) for x in (evidence.bound, sample.divergence, sample.divergence_error)
+    )
+    moments = jnp.where(
+        tested, sample.moments, jnp.where(learner.estimate.weight > 0, learner.estimate.mean, jnp.nan)
     )
     return TrainedPolicy(
         status,

@@ -17,6 +17,7 @@ from telicjax.policies.tabular import TabularPolicy
 _WIDTH = 32
 # A logit or a mean must move by whole units, where a network's many weights share the work.
 _TABLE_SPEED = 10
+_RANGE_SHARE = 0.2
 
 
 class Moments(NamedTuple):
@@ -42,9 +43,10 @@ class Moments(NamedTuple):
         ends = jnp.minimum(self.low, rows.min(0)), jnp.maximum(self.high, rows.max(0))
         return Moments(self.count + len(rows), self.mean + share * change, variance, *ends)
 
-    def scale(self, share: ArrayLike) -> Float[Array, " D"]:
+    @property
+    def scale(self) -> Float[Array, " D"]:
         """The standard deviation, but at least a share of the range: a rarely lit pixel is not magnified."""
-        scale = jnp.maximum(jnp.sqrt(self.variance), share * (self.high - self.low))
+        scale = jnp.maximum(jnp.sqrt(self.variance), _RANGE_SHARE * (self.high - self.low))
         return jnp.where(self.high > self.low, scale, jnp.maximum(jnp.abs(self.mean), 1))
 
 
@@ -121,7 +123,6 @@ class Adam(NamedTuple):
 
     rate: ArrayLike
     standard: Standard = Standard([])
-    momentum: ArrayLike = 0.9
 
     def init(self, parameters: PyTree) -> PyTree:
         """The first memory."""
@@ -129,9 +130,7 @@ class Adam(NamedTuple):
 
     def step(self, parameters: PyTree, memory: PyTree, _: Array, gradient: PyTree, __: object) -> tuple:
         """As `Optimizer.step`."""
-        changes, memory = optax.scale_by_adam(self.momentum).update(
-            self.standard.pulled_back(gradient), memory
-        )
+        changes, memory = optax.scale_by_adam().update(self.standard.pulled_back(gradient), memory)
         rate = self.rate * (_TABLE_SPEED if _is_table(parameters) else 1)
 
         def scaled(change: Array) -> Array:

@@ -16,7 +16,9 @@ from telicjax.telic.learning.actor_critic.collection import Segment
 from telicjax.telic.learning.actor_critic.critic import Critic, predict
 from telicjax.telic.learning.actor_critic.scaling import Adam
 
-MINIBATCHES = 4
+EPOCHS, MINIBATCHES = 4, 4
+# Only a guard against overflow: no step is meant to come near it.
+_MOST_LOG_RATIO = 3.0
 
 
 def fit_critic(
@@ -25,7 +27,7 @@ def fit_critic(
     optimizer: Adam,
     inputs: PyTree,
     targets: Float[Array, "L N H"],
-    epochs: ArrayLike,
+    epochs: ArrayLike = EPOCHS,
 ) -> tuple[Critic, PyTree]:
     """The critic and its optimizer's memory, after passes of least squares."""
 
@@ -44,22 +46,20 @@ def fit_policy(
     optimizer: Adam | Optimizer,
     segment: Segment,
     tilt: Float[Array, "L N"],
-    anchors: tuple[ArrayLike, ...],
-    epochs: ArrayLike,
-    clip: ArrayLike,
+    pull: ArrayLike,
+    epochs: ArrayLike = EPOCHS,
 ) -> tuple[PyTree, PyTree]:
-    """Move toward `π ∝ exp(E[tilt | s, a]) Π π_i^anchor_i`, over the policies of the segment's `choices`.
+    """Move toward `π ∝ π_old^(1 - pull) π_0^pull exp(E[tilt | s, a])`, for the segment's two `choices`.
 
-    That is the minimum of `Σ anchor_i KL(π || π_i) - E_π[tilt]`, for anchors that sum to 1. Being linear in
-    the sampled tilt, it gives an action no credit for the spread of its outcomes.
+    For a small step that is the minimum of `(1 - pull) KL(π_old || π) + pull KL(π || π_0) - E_π[tilt]`. Being
+    linear in the sampled tilt, and unclipped, it gives an action no credit for the spread of its outcomes.
     """
 
     def cost(choice: Distribution, step: tuple) -> Array:
-        others, action, log_prob, tilt = step
-        divergence = sum(
-            anchor * choice.divergence(other) for anchor, other in zip(anchors, others, strict=True)
-        )
-        return divergence - tilt * jnp.exp(jnp.minimum(choice.log_prob(action) - log_prob, clip[0])) + clip[1] * anchors[0] * (others[0].divergence(choice) - choice.divergence(others[0]))
+        (old, first), action, log_prob, tilt = step
+        # In the other direction the first term would let a Gaussian's scale collapse.
+        divergence = (1 - pull) * old.divergence(choice) + pull * choice.divergence(first)
+        return divergence - tilt * jnp.exp(jnp.minimum(choice.log_prob(action) - log_prob, _MOST_LOG_RATIO))
 
     def of_steps(parameters: PyTree, batch: tuple) -> Array:
         actor = build(parameters)

@@ -1,4 +1,4 @@
-"""Where the features' means stand, and the multipliers that tilt the policy toward the state."""
+"""Where the features' means stand, by training's own episodes."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from telicjax.core.logspace import safe_divide
 from telicjax.numerics.linear.dense import matmul
-from telicjax.numerics.sqp.quadratic import Covariance, model_step
-from telicjax.telic.state import TelicState
-
-# Added to the advantages' correlations, so that bounds which conflict give a compromise.
-_RIDGE = 0.1
 
 
 class Estimate(NamedTuple):
@@ -73,32 +68,3 @@ class Estimate(NamedTuple):
 def shortfall(mean: Float[Array, "... K"], lower: Array, upper: Array) -> Float[Array, "... K"]:
     """How much each mean must rise, or if negative fall, to be within its bounds."""
     return jnp.clip(mean, jnp.broadcast_to(lower, mean.shape), jnp.broadcast_to(upper, mean.shape)) - mean
-
-
-def inside(state: TelicState, margin: Float[Array, " K"]) -> tuple[Array, Array]:
-    """The bounds, each moved inward by the margin but no further than to their middle."""
-    margin = jnp.minimum(margin, (state.upper - state.lower) / 2)
-    return state.lower + margin, jnp.maximum(state.upper - margin, state.lower + margin)
-
-
-def dual_step(
-    covariance: Float[Array, "K K"],
-    multipliers: Float[Array, " K"],
-    mean: Float[Array, " K"],
-    bounds: tuple[Array, Array],
-    movable: Bool[Array, " K"],
-) -> Float[Array, " K"]:
-    """Newton's step on the dual of the causal projection, whose curvature is the advantages' covariance."""
-    spread = jnp.sqrt(jnp.diagonal(covariance))
-    movable &= spread > 0
-    spread = jnp.where(movable, spread, 1)
-    correlation = jnp.where(jnp.outer(movable, movable), covariance / jnp.outer(spread, spread), 0)
-    lower, upper = (
-        jnp.where(movable, (b - mean) / spread, sign * jnp.inf)
-        for sign, b in zip((-1, 1), bounds, strict=True)
-    )
-    curvature = Covariance(correlation + _RIDGE * jnp.eye(len(mean), dtype=mean.dtype))
-    return (
-        model_step(curvature, jnp.where(movable, multipliers * spread, 0), jnp.zeros_like(mean), lower, upper)
-        / spread
-    )
