@@ -14,7 +14,7 @@ import msgspec
 from msgspec.inspect import IntType, ListType, LiteralType, TupleType, type_info
 
 from telicjax.studies.runtime.catalog import builtin_studies
-from telicjax.studies.runtime.study import File, Study, StudyConfig
+from telicjax.studies.runtime.study import File, Source, Study, StudyConfig
 
 _MAX_BYTES = 2**20
 # How alike two names must be, from 0 to 1, for one to pass as a misspelling of the other.
@@ -30,8 +30,11 @@ class Setup(NamedTuple):
     @property
     def files(self) -> dict[str, Path]:
         """The input files, by setting."""
-        named = [key for key, kind in _kinds(type(self.config)).items() if kind == File]
-        return {key: Path(value) for key in named if (value := getattr(self.config, key))}
+        values = [(key, kind, getattr(self.config, key)) for key, kind in _kinds(type(self.config)).items()]
+        files = {key: Path(value) for key, kind, value in values if kind == File and value}
+        # A source's own setting stays part of the run's identity, for the name of its function.
+        sources = [(key, value) for key, kind, value in values if kind == Source and ".py:" in value]
+        return files | {f"{key} file": Path(value.rpartition(":")[0]) for key, value in sources}
 
 
 def study_module(name: object) -> Study:
@@ -51,7 +54,8 @@ def load_config(study: str | Path, settings: Mapping[str, object] | Iterable[str
     kind = study_module(name).Config
     kinds = _kinds(kind)
     for key, value in own.items():
-        if kinds.get(key) == File and isinstance(value, str) and value:
+        kind_of, text = kinds.get(key), value if isinstance(value, str) else ""
+        if (kind_of == File and text) or (kind_of == Source and ".py:" in text):
             own[key] = str(path.parent / os.path.expanduser(value))  # noqa: PTH111 (Path's version raises on ~nobody)
     values = builtin_studies()[name] | own
     del values["study"], values["description"]

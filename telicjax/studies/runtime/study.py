@@ -23,6 +23,8 @@ from telicjax.sweeps.store import OtherSweepError
 
 File = Annotated[str, msgspec.Meta(extra={"file": True})]
 """A setting that names an input file, or none if empty. Its content is part of the run's identity."""
+Source = Annotated[str, msgspec.Meta(extra={"source": True})]
+"""A setting that holds a name, or `FILE.py:FUNCTION`, whose file is then an input file."""
 Count = Annotated[int, msgspec.Meta(ge=1)]
 AtLeastTwo = Annotated[int, msgspec.Meta(ge=2)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
+import pandas as pd
 import xarray as xr
 from jaxtyping import Array
 
@@ -18,9 +19,11 @@ from telicjax.studies.runtime.study import AtLeastTwo, Count, Positive, Probabil
 from telicjax.studies.telic_states.sequence_learners import (
     LEARNERS,
     OPTIMIZERS,
+    VARIANTS,
     draw_locations,
     timed_visits,
     train,
+    train_actor_critic,
 )
 
 KINDS, PHASES = ["exact", "sampled"], ["learning", "adapting"]
@@ -79,7 +82,18 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         dims = {"updates": ["phase"], "first_chance": ["phase"]}
         return run.sweep(kind, seeds, grid, whole="seed", dims=dims, chunk_size=1)
 
+    def actor_critic(guided: bool) -> xr.DataArray:
+        def one(seed: Array) -> dict[str, Array]:
+            task, key = jax.tree.map(lambda leaf: leaf[seed], tasks), jax.random.fold_in(run.key, seed)
+            return {"updates": train_actor_critic(env, task, config, guided, key)}
+
+        name, grid = "guided" if guided else "unguided", {"seed": np.arange(config.seeds)}
+        return run.sweep(name, one, grid, dims={"updates": ["phase"]}, chunk_size=1)["updates"]
+
     results = xr.concat([results_of(kind) for kind in KINDS], "kind")
+    results["actor_critic"] = xr.concat([actor_critic(True), actor_critic(False)], "variant").assign_coords(
+        variant=VARIANTS
+    )
     results = results.assign_coords(kind=KINDS, phase=PHASES, learner=LEARNERS, optimizer=OPTIMIZERS)
     return results.merge(world_dataset(config, world)).assign(
         learning_rate=(("optimizer", "rate"), rates),
@@ -105,7 +119,23 @@ def tables(results: xr.Dataset) -> Tables:
     return {
         "updates": xr.Dataset(columns).to_dataframe(["kind", "phase", "optimizer", "learner"]),
         "differences": xr.Dataset(differences).to_dataframe(["kind", "phase", "learner"]),
+    } | ({"actor-critic": _against_reward(results)} if "actor_critic" in results else {})
+
+
+def _against_reward(results: xr.Dataset) -> pd.DataFrame:
+    """The actor-critic's updates, and its paired differences from the best sampled reward learner."""
+    rivals = _tuned(results, ["optimizer", "rate"]).sel(kind="sampled", drop=True).drop_sel(learner="telic")
+    updates = results["actor_critic"]
+    extra = updates - rivals.isel(learner=rivals.mean("seed").argmin(["learner"])["learner"]).drop_vars(
+        "learner"
+    )
+    columns = {
+        "updates": updates.mean("seed"),
+        "failures": (updates >= results["budget"]).sum("seed"),
+        "extra_updates": extra.mean("seed"),
+        "margin": seed_margin(extra),
     }
+    return xr.Dataset(columns).to_dataframe(["phase", "variant"])
 
 
 def figures(results: xr.Dataset) -> Figures:
@@ -150,7 +180,14 @@ def summary(results: xr.Dataset) -> list[str]:
             f"{kind.capitalize()}, {phase}: telic {float(updates.sel(learner='telic').mean()):.1f}; "
             f"{others}; {failures} of {updates.size} runs failed."
         )
-    return lines
+    # Results from before the actor-critic can still be drawn.
+    rows = _against_reward(results).reset_index().to_numpy() if "actor_critic" in results else ()
+    return lines + [
+        f"Untuned {variant}, {phase}: the environment steps of {updates:.1f} updates, "
+        f"{extra:+.1f} ± {margin:.1f} beside the best sampled reward learner ({_verdict(extra, margin)}); "
+        f"{failures} runs failed."
+        for phase, variant, updates, failures, extra, margin in rows
+    ]
 
 
 def _tuned(results: xr.Dataset, settings: list[str]) -> xr.DataArray:

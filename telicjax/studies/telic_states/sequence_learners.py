@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,13 +21,19 @@ from telicjax.studies.runtime.maps import move_graph
 from telicjax.telic.experiences.finite import FiniteExperiences
 from telicjax.telic.experiences.sampled import SampledExperiences
 from telicjax.telic.experiences.temporal import TemporalExperiences
+from telicjax.telic.learning.actor_critic.learner import ENVIRONMENTS, SEGMENT
+from telicjax.telic.learning.actor_critic.loop import Checkpoint
+from telicjax.telic.learning.actor_critic.report import TrainedPolicy
+from telicjax.telic.learning.from_rollouts import learn_from_rollouts
 from telicjax.telic.projection.project import telic_distance
 from telicjax.telic.state import TelicState
 from telicjax.telic.temporal.automaton import Automaton
 from telicjax.telic.temporal.goals import reach
+from telicjax.telic.temporal.policy import AutomatonPolicy
 from telicjax.worlds.environment import Environment
 
 LEARNERS = ["telic", "reward", "normalized reward", "log-probability"]
+VARIANTS = ["actor-critic", "actor-critic, unguided"]
 OPTIMIZERS = ["SGD", "Adam"]
 _ATTEMPTS = 200
 
@@ -108,6 +115,53 @@ def train(
 
     blank = jnp.zeros((config.locations + 1, *env.legal.shape))
     return jax.lax.scan(phase, blank, (phases, jax.random.split(key)))[1]
+
+
+def train_actor_critic(
+    env: Environment, phases: Automaton, config: Any, guided: bool, key: PRNGKeyArray
+) -> Array:
+    """The same with `learn_from_rollouts` and its defaults, counted in the sampled learners' updates.
+
+    It has their memory, and is judged after as many environment steps as one of their updates uses. Unless
+    it is `guided`, it knows as little as they do of the stages that a failed episode reached.
+    """
+    horizon = config.locations * config.window
+    worth = config.episodes * horizon / (ENVIRONMENTS * SEGMENT)
+    steps = max(round(worth), 1)
+    options = {"test_episodes": 0, "progress": None if guided else lambda episode: 0.0}
+
+    def phase(logits: Array, task: tuple[Automaton, PRNGKeyArray]) -> tuple[Array, Array]:
+        automaton, key = task
+        first = AutomatonPolicy(_ByStage(logits, automaton.remaining[:, 0]), automaton)  # pyright: ignore[reportCallIssue]
+
+        def learn(steps: int, resume: Checkpoint | None) -> tuple[Array, Checkpoint]:
+            problem = first, env, automaton, horizon, TelicState(config.target)
+            learned = cast(
+                TrainedPolicy, learn_from_rollouts(*problem, key=key, steps=steps, resume=resume, **options)
+            )
+            return learned.policy.policy.logits, learned.checkpoint
+
+        def short(carry: tuple) -> Array:
+            policy = TabularPolicy(carry[0][automaton.remaining[:, 0]])
+            chance = jnp.exp(TemporalExperiences(policy, env, automaton, horizon).log_probability[0])
+            return (chance < config.criterion) & (carry[2] < config.updates)
+
+        def advance(carry: tuple) -> tuple:
+            return *learn(steps, carry[1]), carry[2] + steps / worth
+
+        logits, _, used = jax.lax.while_loop(short, advance, (*learn(0, None), jnp.zeros(())))
+        return logits, jnp.minimum(used, config.updates)
+
+    blank = jnp.zeros((config.locations + 1, *env.legal.shape))
+    return jax.lax.scan(phase, blank, (phases, jax.random.split(key)))[1]
+
+
+class _ByStage(eqx.Module):
+    logits: Array
+    remaining: Array
+
+    def __call__(self, observation: tuple[Array, Array]) -> Array:
+        return self.logits[self.remaining[observation[0]], observation[1]]
 
 
 def _objectives(log_chance: Array, target: float) -> Array:

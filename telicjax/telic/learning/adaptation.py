@@ -77,7 +77,7 @@ def descend_gradient(
     tolerance: ArrayLike | None,
     key: PRNGKeyArray,
 ) -> LearnedPolicy:
-    """The `"gradient"` method of `learn_from_rollouts`, whose `distances` are NaN where samples were too few."""
+    """The `"gradient"` method of `learn_from_rollouts`, whose `distances` are NaN for too few samples."""
     policy, last, history, evidence, taken = _train(None, policy, task, optimizer, steps, tolerance, key)
     status = jnp.where(last.status == Status.CONVERGED, Status.STEP_LIMIT, last.status)
     status = jnp.where(evidence.shown, Status.CONVERGED, status).astype(jnp.int32)

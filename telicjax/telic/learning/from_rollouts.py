@@ -14,7 +14,7 @@ from telicjax.core.status import RUNNING
 from telicjax.numerics.training import Optimizer
 from telicjax.policies.rollouts import World
 from telicjax.telic.experiences.sampled import Features
-from telicjax.telic.learning.actor_critic.learner import Problem
+from telicjax.telic.learning.actor_critic.learner import ENVIRONMENTS, Problem
 from telicjax.telic.learning.actor_critic.loop import Checkpoint, Run, Testing, advance, prepare
 from telicjax.telic.learning.actor_critic.readers import reader_of
 from telicjax.telic.learning.actor_critic.report import TrainedPolicy, report
@@ -110,7 +110,7 @@ def learn_from_rollouts(
         require_count("test_episodes", test_episodes, 64)
     steps, key = require_count("steps", steps, 0), require_key(key)
     setting = Setting.of(
-        None, policy, env, features, horizon, 16 if n_samples is None else n_samples, progress
+        None, policy, env, features, horizon, ENVIRONMENTS if n_samples is None else n_samples, progress
     )
     updates = None if optimizer is None else Optimizer(optimizer, setting.parameters)
     world = setting.world, reader_of(setting, features), setting.horizon, state, setting.n_samples

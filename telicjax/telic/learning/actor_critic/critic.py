@@ -1,4 +1,4 @@
-"""A network that predicts what is left of each of several sums of rewards, and the advantages that it gives."""
+"""A network that predicts what is left of several sums of rewards, and the advantages that it gives."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Critic(eqx.Module):
         return self.mean + self.spread * predict(self.layers, inputs)
 
     def rescaled(self, targets: Float[Array, "N H"], share: ArrayLike) -> "Critic":
-        """The same values, in units moved by this share toward those of the targets (van Hasselt's PopArt)."""
+        """The same values, in units moved by this share toward those of the targets, as in PopArt."""
         mean = self.mean + share * (targets.mean(0) - self.mean)
         variance = (1 - share) * (self.spread**2 + (mean - self.mean) ** 2)
         spread = jnp.sqrt(variance + share * jnp.mean((targets - mean[None]) ** 2, 0))

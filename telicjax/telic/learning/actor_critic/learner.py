@@ -27,8 +27,8 @@ from telicjax.telic.learning.actor_critic.updates import EPOCHS, MINIBATCHES, fi
 from telicjax.telic.state import TelicState
 from telicjax.worlds.environment import Environment
 
-SEGMENT = 32
-"""The steps that each environment takes in an update."""
+ENVIRONMENTS, SEGMENT = 16, 32
+"""How many run side by side by default, and the steps that each takes in an update."""
 
 _POLICY_RATE, _CRITIC_RATE = 5e-3, 1.5e-2
 # The critic's width, and its rows for an index of unknown range, which wraps around.

@@ -26,14 +26,14 @@ class TrainedPolicy(LearnedPolicy):
     point of each curve repeats.
 
     Attributes:
-        means: after each update, the features' means over recent episodes of training; NaN until one has ended.
+        means: after each update, the features' means over recent training episodes; NaN until one ends.
         env_steps: after each update, the environment steps that training has used, those before a resume too.
         test_steps: those that testing has used besides.
         moments: the features' means in a batch of fresh episodes, or if the policy is untested in training's.
         shortfall: how much each of those must rise, or if negative fall, to be within its bounds.
         divergence: `KL(P_policy || P_start)` in nats, from that batch; NaN if it is untested.
         divergence_error: its standard error.
-        checkpoint: what `resume` takes: a tree of arrays with the critic, the optimizers and the episodes under way.
+        checkpoint: for `resume`: a tree of arrays with the critic, the optimizers and unfinished episodes.
 
     Examples:
         >>> env, policy = tx.GridWorld.from_text("S..").environment, tx.TabularPolicy.uniform(3, 4)
@@ -53,11 +53,11 @@ class TrainedPolicy(LearnedPolicy):
     checkpoint: Checkpoint
     _advice: ClassVar = {
         Status.STEP_LIMIT: "Raise steps, or go on with resume; means shows how learning went.",
-        Status.NO_PROGRESS: "The means have stopped nearing the bounds, which may be out of this policy's reach. "
-        "It is as near as training came. Loosen them, or try a larger policy or n_samples.",
+        Status.NO_PROGRESS: "The means have stopped nearing the bounds, which may be out of reach. "
+        "The policy is as near as training came. Loosen them, or try a larger policy or n_samples.",
         Status.TOO_FEW_SAMPLES: "A feature was the same in every episode. Raise steps, or give progress.",
-        Status.INVALID_INPUT: "The policy, environment or features gave NaN or an infinite value, an observation "
-        "is outside the policy's inputs, or a traced bound is invalid.",
+        Status.INVALID_INPUT: "The policy, environment or features gave NaN or an infinite value, an "
+        "observation is outside the policy's inputs, or a traced bound is invalid.",
     }
 
     def _lines(self) -> list[str]:

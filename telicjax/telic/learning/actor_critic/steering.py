@@ -52,7 +52,7 @@ class Steering(NamedTuple):
 
     @property
     def covariance(self) -> Float[Array, "H H"]:
-        """That of recent advantages, but not forgetting a rare outcome: longer steps without it are biased."""
+        """That of recent advantages, but mindful of a rare outcome, or steps without it would be longer."""
         least = jnp.pad(self.peaks**2, (0, len(self.recent) - len(self.peaks)))
         return self.recent + jnp.diag(jnp.maximum(least - jnp.diagonal(self.recent), 0))
 
