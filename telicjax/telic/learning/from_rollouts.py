@@ -15,7 +15,7 @@ from telicjax.numerics.training import Optimizer
 from telicjax.policies.rollouts import World
 from telicjax.telic.experiences.sampled import Features
 from telicjax.telic.learning.actor_critic.learner import ENVIRONMENTS, Problem
-from telicjax.telic.learning.actor_critic.loop import Checkpoint, Run, Testing, advance, prepare
+from telicjax.telic.learning.actor_critic.loop import Checkpoint, Judge, Run, advance, prepare
 from telicjax.telic.learning.actor_critic.readers import reader_of
 from telicjax.telic.learning.actor_critic.report import TrainedPolicy, report
 from telicjax.telic.learning.adaptation import descend_gradient
@@ -115,9 +115,7 @@ def learn_from_rollouts(
     updates = None if optimizer is None else Optimizer(optimizer, setting.parameters)
     world = setting.world, reader_of(setting, features), setting.horizon, state, setting.n_samples
     problem = Problem(setting.parameters, setting.build, *world, nearest, updates)
-    testing = Testing(
-        setting.features, int(test_episodes), None if tolerance is None else as_setting(tolerance)
-    )
+    judge = Judge(setting.features, int(test_episodes), None if tolerance is None else as_setting(tolerance))
 
     def result(run: Run) -> TrainedPolicy:
         found = report(problem, run)
@@ -125,12 +123,12 @@ def learn_from_rollouts(
 
     run = prepare(problem, resume.checkpoint if isinstance(resume, TrainedPolicy) else resume, steps, key)
     if callback is None and not progress_bar:
-        return result(advance(problem, testing, run, np.int32(steps + 1), key))
+        return result(advance(problem, judge, run, np.int32(steps + 1), key))
     if is_traced(run):
         raise ValueError("callback and progress_bar cannot be used inside jit or vmap")
     with _bar(steps) if progress_bar else contextlib.nullcontext() as bar:
         while True:
-            run = advance(problem, testing, run, np.int32(_WATCHED), key)
+            run = advance(problem, judge, run, np.int32(_WATCHED), key)
             found = result(run)
             if bar is not None and steps:
                 bar.set_postfix_str(

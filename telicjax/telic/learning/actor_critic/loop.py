@@ -45,7 +45,7 @@ class Checkpoint(NamedTuple):
     test_steps: Float[Array, ""]
 
 
-class Testing(NamedTuple):
+class Judge(NamedTuple):
     """The features as `SampledExperiences` takes them, and how a policy is judged; with 0 episodes, never."""
 
     features: Callable[[Rollouts], Array]
@@ -101,7 +101,7 @@ def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PR
 
 
 @jit
-def advance(problem: Problem, testing: Testing, run: Run, updates: Int[Array, ""], key: PRNGKeyArray) -> Run:
+def advance(problem: Problem, judge: Judge, run: Run, updates: Int[Array, ""], key: PRNGKeyArray) -> Run:
     """The run after this many more updates, or at its end."""
     steps, key = len(run.means), threefry_key(key)
     training_key, testing_key = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
@@ -118,9 +118,9 @@ def advance(problem: Problem, testing: Testing, run: Run, updates: Int[Array, ""
                 checkpoint=run.checkpoint._replace(learner=learner), means=means, taken=run.taken + 1
             )
         last = run.taken == steps
-        if testing.episodes:
-            due = (learner.updates >= run.checkpoint.due) & _promising(problem, testing, learner)
-            run = when(valid & (last | due), lambda run: _tested(problem, testing, run, testing_key), run)
+        if judge.episodes:
+            due = (learner.updates >= run.checkpoint.due) & _promising(problem, judge, learner)
+            run = when(valid & (last | due), lambda run: _tested(problem, judge, run, testing_key), run)
         status = jnp.where(last, Status.STEP_LIMIT, RUNNING)
         status = jnp.where(run.checkpoint.evidence.shown, Status.CONVERGED, status)
         status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
@@ -129,20 +129,20 @@ def advance(problem: Problem, testing: Testing, run: Run, updates: Int[Array, ""
     return converge(trip, run, max_steps=updates, valid=run.status == RUNNING, vectorized=True).state
 
 
-def _promising(problem: Problem, testing: Testing, learner: Learner) -> Array:
+def _promising(problem: Problem, judge: Judge, learner: Learner) -> Array:
     """The nearest policy is not the first one inside, so that is tested only at the end."""
-    estimate, allowed = learner.estimate, RESOLUTION if testing.tolerance is None else testing.tolerance
+    estimate, allowed = learner.estimate, RESOLUTION if judge.tolerance is None else judge.tolerance
     gap = shortfall(estimate.mean, problem.state.lower, problem.state.upper)
     return (not problem.nearest) & (estimate.weight > 0) & jnp.all(gap**2 <= 2 * allowed * estimate.variance)
 
 
-def _tested(problem: Problem, testing: Testing, run: Run, key: PRNGKeyArray) -> Run:
+def _tested(problem: Problem, judge: Judge, run: Run, key: PRNGKeyArray) -> Run:
     (learner, evidence, state, _, used), horizon = run.checkpoint, problem.horizon
     policy = problem.build(problem.policy(learner.parameters))
-    size = min(max(_BATCH_STEPS // horizon, _BATCH_SIZES[0]), _BATCH_SIZES[1], testing.episodes)
+    size = min(max(_BATCH_STEPS // horizon, _BATCH_SIZES[0]), _BATCH_SIZES[1], judge.episodes)
 
     def draw(key: PRNGKeyArray) -> SampledExperiences:
-        return SampledExperiences(policy, problem.env, testing.features, horizon, key=key, n_samples=size)
+        return SampledExperiences(policy, problem.env, judge.features, horizon, key=key, n_samples=size)
 
     # A resumed run may test the same policy again, and must not see the same episodes.
     first, rest = jax.random.split(
@@ -158,11 +158,11 @@ def _tested(problem: Problem, testing: Testing, run: Run, key: PRNGKeyArray) -> 
         telic_distance(batch.samples, state),
         draw,
         state,
-        testing.tolerance,
+        judge.tolerance,
         step=step,
         steps=int(len(run.means) * worth),
         key=rest,
-        episodes=testing.episodes,
+        episodes=judge.episodes,
         on_edge=problem.nearest,
     )
     policies = [policy, problem.build(problem.first)]
