@@ -60,8 +60,8 @@ TASKS = {
     ),
     "pendulum": Task("Pendulum-v1", -250, 1_000_000, PENDULUM),
     "breakout": Task("Breakout-MinAtar", 6, 1_000_000, MINATAR),
-    # A return, and limits on the two `costs`.
-    "bounded": Task("Pendulum-v1", -300, 1_500_000, PENDULUM, (9999, 9999)),
+    # Limits on the two `costs`, at three quarters of what PPO spends without them.
+    "bounded": Task("Pendulum-v1", -300, 1_500_000, PENDULUM, (170, 12)),
     # Our defaults were fixed before these two were first run.
     "continuouscar": Task(
         "MountainCarContinuous-v0", 90, 200_000, ppo("relu", 5, 100, 10, 10, 3e-4, 10, 0.9, 0.95, 0)
@@ -79,6 +79,8 @@ def costs(task, observation, action):
 
 class Penalized:
     """A gymnax environment as rejax takes it, which charges `multipliers` for the costs and sums those."""
+
+    default_params = None
 
     def __init__(self, task):
         self.task, (self.env, self.params) = task, gymnax.make(task.name)
@@ -220,7 +222,8 @@ def main():
     parser.add_argument("tasks", nargs="*", choices=TASKS, help="by default all")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--only", choices=["peer", "ours"])
-    parser.add_argument("--dual-rate", type=float, default=0.1, help="of PPO's Lagrange multipliers")
+    # The best of 0.001, 0.003, 0.01, 0.03, 0.1 and 0.3, on one seed.
+    parser.add_argument("--dual-rate", type=float, default=0.003, help="of PPO's Lagrange multipliers")
     options = parser.parse_args()
     sides = [side for side in (peer, ours) if options.only in (None, side.__name__)]
     for name in options.tasks or TASKS:
