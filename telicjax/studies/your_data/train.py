@@ -129,7 +129,7 @@ def tables(results: xr.Dataset) -> Tables:
     )
     moments = results["moments"].transpose("seed", "feature").to_pandas()
     return {
-        "seeds": seeds.join(moments, rsuffix="_mean"),
+        "seeds": seeds.join(moments.add_prefix("mean of ")),
         "curves": _curves(results).to_dataframe(["feature", "update"]),
     }
 

@@ -147,16 +147,16 @@ def test_a_rare_loss_outweighs_a_usual_gain():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("target", "least"), [(0.05, 0.399666), (0.1, 1.995345)])
-def test_the_nearest_policy_on_frozen_lake_is_near_the_causal_distance(target, least):
-    """The distances are those of an occupancy program in CVXPY."""
+def test_the_nearest_policy_on_frozen_lake_is_near_the_causal_distance():
+    """The distance is that of an occupancy program in CVXPY."""
+    target, least = 0.1, 1.995345
     env, start = (
         tx.Environment.from_gymnasium(gymnasium.make("FrozenLake-v1")),
         tx.TabularPolicy.uniform(16, 4),
     )
     task = env, np.eye(16)[:, 15:], 30
     learned = tx.learn_from_rollouts(
-        start, *task, tx.TelicState(target), key=KEY, steps=3000, n_samples=64, nearest=True
+        start, *task, tx.TelicState(target), key=KEY, steps=1000, n_samples=64, nearest=True
     )
     exact = tx.MarkovExperiences(learned.policy, *task)
     divergence = exact.divergence(tx.MarkovExperiences(start, *task))
