@@ -1,7 +1,7 @@
 """Policies trained into a telic state, over several seeds."""
 
 import math
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import jax
 import msgspec
@@ -70,7 +70,9 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
     def one(seed: Array) -> dict[str, Array]:
         first, second = jax.random.split(jax.random.fold_in(run.key, seed))
-        options = config.pick("n_samples", "test_episodes", "nearest") | {"progress": task.progress}
+        options: dict[str, Any] = config.pick("n_samples", "test_episodes", "nearest") | {
+            "progress": task.progress
+        }
         problem = first_policy(first), task.env, task.features, horizon, state
         learned = cast(
             TrainedPolicy, learn_from_rollouts(*problem, key=second, steps=config.updates, **options)

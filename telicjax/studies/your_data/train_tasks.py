@@ -5,7 +5,7 @@ import importlib
 import math
 import runpy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def load_task(source: str) -> Task:
     if not callable(function):
         raise ValueError(f"{path} has no function named {name!r}")
     made = function()
-    given = made if isinstance(made, dict) else {"env": made}
+    given: dict[str, Any] = made if isinstance(made, dict) else {"env": made}
     if unknown := sorted(map(str, set(given) - set(Task._fields))):
         raise ValueError(
             f"{source} returned the key {unknown[0]!r}; the choices are {', '.join(Task._fields)}"
@@ -100,8 +100,8 @@ def _parking() -> Task:
         speed = state[1] + 0.1 * push[0]
         return jnp.array([state[0] + 0.1 * speed, speed]), False
 
-    def features(episode: Rollouts) -> list[Array]:
-        return [jnp.abs(episode.states[-1, 0]), jnp.sum(episode.actions**2)]
+    def features(episode: Rollouts) -> Array:
+        return jnp.stack([jnp.abs(episode.states[-1, 0]), jnp.sum(episode.actions**2)])
 
-    env, state = Simulator(reset, step, action_space=(1,)), TelicState(upper=[0.2, 10.0])
+    env, state = Simulator(reset, step, action_space=(1,)), TelicState(upper=jnp.array([0.2, 10.0]))
     return Task(env, features, ["final distance", "effort"], 40, state)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from telicjax.core.logspace import safe_divide
@@ -151,7 +150,7 @@ def update(
     numbers, indices = jax.vmap(jax.vmap(_inputs))(segment.views)
     ends = jax.tree.map(_flat, (segment.readings.values, segment.views.time[:-1] + 1, segment.ended))
     # The nearest policy's multipliers sum their errors, and would swing about an estimate that lags.
-    estimate = learner.estimate.including(*ends, 1 - jnp.maximum(pace.share, 0.25 * problem.nearest))
+    estimate = learner.estimate.including(*ends, keep=1 - jnp.maximum(pace.share, 0.25 * problem.nearest))
     moments = learner.moments.including(_flat(numbers[1:]))
     learner = learner._replace(updates=learner.updates + 1, lanes=lanes, moments=moments, estimate=estimate)
 
@@ -178,7 +177,7 @@ def update(
     learner = _improve(
         problem, learner._replace(visits=visits, steering=step.steering), segment, tilt, step.pull, rate
     )
-    return optax.tree.cast_like(learner, old), jnp.isfinite(steering.recent.sum() + segment.log_probs.sum())
+    return cast_like(learner, old), jnp.isfinite(steering.recent.sum() + segment.log_probs.sum())
 
 
 def _criticize(
@@ -226,6 +225,11 @@ def _improve(
         problem.actor, parameters, memory, optimizer, segment, tilt, pull, EPOCHS * moves
     )
     return learner._replace(parameters=parameters, memories=(memory, critics))
+
+
+def cast_like[Tree](tree: Tree, like: Tree) -> Tree:
+    """The tree in the other's types, as a loop must carry it."""
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), tree, like)
 
 
 def _flat(steps: Array) -> Array:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.core.random import threefry_key
 from telicjax.core.sharding import jit
@@ -15,7 +14,7 @@ from telicjax.numerics.loop import converge, when
 from telicjax.policies.scores import replay
 from telicjax.telic.experiences.sampled import SampledExperiences
 from telicjax.telic.learning.actor_critic.estimate import shortfall
-from telicjax.telic.learning.actor_critic.learner import SEGMENT, Learner, Problem, start, update
+from telicjax.telic.learning.actor_critic.learner import SEGMENT, Learner, Problem, cast_like, start, update
 from telicjax.telic.learning.evidence import RESOLUTION, Evidence, examine
 from telicjax.telic.projection.project import telic_distance
 from telicjax.telic.state import TelicState
@@ -84,9 +83,7 @@ def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PR
             raise ValueError(
                 "resume is from a run with another policy, task, optimizer, n_samples or nearest"
             )
-        old = optax.tree.cast_like(
-            jax.tree.unflatten(jax.tree.structure(new), jax.tree.leaves(checkpoint)), new
-        )
+        old = cast_like(jax.tree.unflatten(jax.tree.structure(new), jax.tree.leaves(checkpoint)), new)
         same = jnp.stack([old.state.lower == state.lower, old.state.upper == state.upper])
         evidence = new.evidence._replace(
             tests=old.evidence.tests, worst=jnp.where(same, old.evidence.worst, jnp.inf)
@@ -101,7 +98,7 @@ def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PR
 
 
 @jit
-def advance(problem: Problem, judge: Judge, run: Run, updates: Int[Array, ""], key: PRNGKeyArray) -> Run:
+def advance(problem: Problem, judge: Judge, run: Run, updates: ArrayLike, key: PRNGKeyArray) -> Run:
     """The run after this many more updates, or at its end."""
     steps, key = len(run.means), threefry_key(key)
     training_key, testing_key = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
@@ -171,4 +168,4 @@ def _tested(problem: Problem, judge: Judge, run: Run, key: PRNGKeyArray) -> Run:
     due = learner.updates + jnp.maximum(_PAUSE * learner.updates, _LEAST_PAUSE)
     checkpoint = Checkpoint(learner, evidence, state, due, used + batch.rollouts.mask.sum() + evidence.steps)
     distances = run.distances.at[run.taken].set(evidence.distance)
-    return optax.tree.cast_like(run._replace(checkpoint=checkpoint, sample=sample, distances=distances), run)
+    return cast_like(run._replace(checkpoint=checkpoint, sample=sample, distances=distances), run)

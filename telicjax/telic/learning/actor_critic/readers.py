@@ -6,7 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.tracing import Traced, traced
 from telicjax.telic.experiences.sampled import Features
@@ -30,12 +30,12 @@ class Prefixes(eqx.Module):
     Only the arrays that it reads are kept. Where it is undefined on a prefix, its last value stands.
     """
 
-    function: Callable[[Rollouts], Array]
+    function: Callable[[Rollouts], ArrayLike]
     _shapes: tuple[jax.ShapeDtypeStruct, ...] = eqx.field(static=True)
     _structure: PyTree = eqx.field(static=True)
     _used: tuple[bool, ...] = eqx.field(static=True)
 
-    def __init__(self, function: Callable[[Rollouts], Array], episode: Rollouts) -> None:
+    def __init__(self, function: Callable[[Rollouts], ArrayLike], episode: Rollouts) -> None:
         shapes, self._structure = jax.tree.flatten(episode)
         jaxpr = jax.make_jaxpr(lambda episode: function(episode))(episode).jaxpr
         read = {id(atom) for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for atom in atoms}

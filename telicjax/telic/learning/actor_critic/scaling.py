@@ -23,7 +23,7 @@ _RANGE_SHARE = 0.2
 class Moments(NamedTuple):
     """The mean, variance and range of each column of all the rows seen."""
 
-    count: Float[Array, ""]
+    seen: Float[Array, ""]
     mean: Float[Array, " D"]
     variance: Float[Array, " D"]
     low: Float[Array, " D"]
@@ -37,11 +37,11 @@ class Moments(NamedTuple):
 
     def including(self, rows: Float[Array, "N D"]) -> "Moments":
         """With these rows too."""
-        share, mean = len(rows) / (self.count + len(rows)), rows.mean(0)
+        share, mean = len(rows) / (self.seen + len(rows)), rows.mean(0)
         change, variance = mean - self.mean, jnp.mean((rows - mean[None]) ** 2, 0)
         variance = (1 - share) * (self.variance + share * change**2) + share * variance
         ends = jnp.minimum(self.low, rows.min(0)), jnp.maximum(self.high, rows.max(0))
-        return Moments(self.count + len(rows), self.mean + share * change, variance, *ends)
+        return Moments(self.seen + len(rows), self.mean + share * change, variance, *ends)
 
     @property
     def scale(self) -> Float[Array, " D"]:

@@ -116,6 +116,6 @@ def _descend(
     def step(index: Array, carry: tuple) -> tuple:
         batch = jax.tree.map(lambda leaf: leaf[index % count], batches)
         value, gradient = jax.value_and_grad(loss)(carry[0], batch)
-        return optimizer.step(*carry, value, gradient, lambda parameters: loss(parameters, batch))
+        return optimizer.step(carry[0], carry[1], value, gradient, lambda parameters: loss(parameters, batch))
 
     return jax.lax.fori_loop(0, epochs * count, step, (first, memory))
