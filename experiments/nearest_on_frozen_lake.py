@@ -9,7 +9,7 @@ import numpy as np
 
 import telicjax as tx
 
-SEEDS, TARGETS = 3, (0.05, 0.1, 0.2, 0.3)
+SEEDS, TARGETS = 1, (0.05, 0.1, 0.2, 0.3)
 
 
 def main():
