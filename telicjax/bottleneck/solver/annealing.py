@@ -108,6 +108,13 @@ def _anneal(
 
         def replace(entry: _Curve) -> _Curve:
             encoder, merged = tidy(source.mass, found.state, goal)
+            if source.synergy:
+                # Clusters that are all but copies can still hold synergy, which merging them would lose.
+                lost = (
+                    source.complexity(encoder) - complexity - beta * (source.relevance(encoder) - relevance)
+                )
+                keep = lost > 4 * margins[point]
+                encoder, merged = jnp.where(keep, found.state, encoder), merged & ~keep
             goes_on = merged | (searching & (found.residual > tolerance_of(settings, beta)))
             goes_on &= searching | (found.status == Status.CONVERGED)
             status = jnp.where(goes_on, RUNNING, found.status)
