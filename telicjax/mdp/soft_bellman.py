@@ -59,9 +59,8 @@ class Dynamics(NamedTuple):
         probs, (slots, actions, states) = self.probs * policy[None], self.successors.shape
         if actions == 1:
             probs = _stored(fold(jnp.add, probs.swapaxes(0, 1)))
-        return Dynamics(
-            *(x.reshape(slots * actions, 1, states) for x in (self.successors, probs)), self.start
-        )
+        successors, probs = (x.reshape(slots * actions, 1, states) for x in (self.successors, probs))
+        return Dynamics(successors, probs, self.start)
 
 
 def with_end(values: Array, fill: float = 0) -> Array:
@@ -98,7 +97,7 @@ class SoftValues:
     def log_policy(self, horizon: int) -> Float[Array, "T A S+1"]:
         """The tilted policy at every step."""
 
-        def step(carry: tuple, _: None) -> tuple[tuple, Array]:
+        def step(carry: tuple, _time: None) -> tuple[tuple, Array]:
             earlier, _, log_probs = self.with_policy(carry)
             return earlier, log_probs
 

@@ -106,7 +106,8 @@ def fit_model(
         fixed: parameters that keep the model's value.
         reward_range: the task's least and greatest reward, which `unit_rewards` maps to 0 and 1. By default
             they come from each subject's own rewards; see `AbstractLearner`.
-        n_states, n_actions: needed if some arms were never chosen, or if traced episodes have no labels.
+        n_states: needed if some arms were never chosen, or if traced episodes have no labels.
+        n_actions: likewise.
 
     Examples:
         >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])

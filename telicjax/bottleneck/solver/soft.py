@@ -104,7 +104,7 @@ def relax(source: Source, beta: Array, encoder: Float[Array, "X T"], settings: S
         return iterate(None)
     # Synergy's Lagrangian has a term that the update does not bound, so a whole step can leap over the
     # nearest minimum to a worse one. A run that ends above its start is repeated with shorter steps.
-    noise = 32 * (1 + beta) * jnp.finfo(beta.dtype).eps + 10 * tolerance_of(settings, beta)
+    noise = 32 * (1 + beta) * jnp.finfo(beta.dtype).eps
     ceiling = lagrangian(encoder) + noise
 
     def attempt(last: tuple[Outcome, Array, Array]) -> tuple[Outcome, Array, Array]:
