@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import math
-import runpy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from telicjax.policies.networks import MLPPolicy, RecurrentPolicy
 from telicjax.policies.rollouts import Stage, World
+from telicjax.studies.runtime.user_code import load_code, names_code
 from telicjax.telic.experiences.sampled import Features
 from telicjax.telic.learning.actor_critic.scaling import is_index
 from telicjax.telic.learning.setting import Progress
@@ -43,13 +43,9 @@ def load_task(source: str) -> Task:
     """From a gymnax name or `FILE.py:FUNCTION`; the example if it is empty."""
     if not source:
         return _parking()
-    if ".py:" not in source:
+    if not names_code(source):
         return _from_gymnax(source)
-    path, _, name = source.rpartition(":")
-    function = runpy.run_path(path).get(name)
-    if not callable(function):
-        raise ValueError(f"{path} has no function named {name!r}")
-    made = function()
+    made = load_code(source)()
     given: dict[str, Any] = made if isinstance(made, dict) else {"env": made}
     if unknown := sorted(map(str, set(given) - set(Task._fields))):
         raise ValueError(
