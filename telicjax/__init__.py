@@ -89,6 +89,7 @@ from telicjax.worlds.observed import implied_actions
 from telicjax.worlds.rollouts import Rollouts
 from telicjax.worlds.simulator import Simulator
 from telicjax.worlds.tasks import TaskFamily
+from telicjax.worlds.trial_table import TrialTable
 
 __all__ = [
     "AbstractExperiences",
@@ -156,6 +157,7 @@ __all__ = [
     "TemporalGoal",
     "TradeOffFit",
     "TrainedPolicy",
+    "TrialTable",
     "WalkExperiences",
     "Waypoints",
     "WinStayLoseShift",

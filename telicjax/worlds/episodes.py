@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from telicjax.io.tables.ragged import Lists, pad_lists, split_rows
 from telicjax.io.tables.trials import Where, read_trials
 
 Group = ArrayLike | Sequence[Label] | Sequence[Sequence[Label]] | None
+ROLES = ("state", "action", "reward", "subject", "condition", "block", "episode", "trial")
 
 
 class Labels(NamedTuple):
@@ -164,13 +165,9 @@ class Episodes(AbstractSummary):
         """
         named = {"state": state, "action": action, "reward": reward, "subject": subject}
         named |= {"condition": condition, "block": block, "episode": episode, "trial": trial}
-        columns = {role: name for role, name in named.items() if name is not None}
-        given = {"state": state_labels, "action": action_labels, "condition": condition_labels}
-        arrays, found, dropped = read_trials(table, columns, missing, given, where)
-        groups = {role: arrays.get(role) for role in ("subject", "condition", "block")}
-        states, actions, rewards = map(arrays.get, ("state", "action", "reward"))
-        labels = Labels(*map(found.get, Labels._fields))
-        return cls(states, actions, rewards=rewards, **groups, dropped=dropped, labels=labels)
+        given = {"state_labels": state_labels, "action_labels": action_labels}
+        given |= {"condition_labels": condition_labels}
+        return read_episodes(cls, table, named | given, missing, where)[0]
 
     def _shown(self) -> dict[str, PyTree]:
         sizes = {"subjects": self.n_subjects, "episodes": len(self)}
@@ -249,6 +246,19 @@ class Episodes(AbstractSummary):
         ended = jnp.cumsum(arrived, axis=-1)
         actions = None if self.actions is None else jnp.where(ended > 0, -1, self.actions)
         return with_steps(self, jnp.where(ended - arrived > 0, -1, self.states), actions, ended == 0)
+
+
+def read_episodes[E: Episodes](
+    cls: type[E], table: str | Path | Table, options: Mapping[str, Any], missing: Missing, where: Where
+) -> tuple[E, np.ndarray]:
+    """The episodes for `from_table`'s columns and labels, and each step's row in the table."""
+    columns = {role: options[role] for role in ROLES if options.get(role) is not None}
+    given = {role: options.get(f"{role}_labels") for role in ("state", "action", "condition")}
+    arrays, found, dropped, rows = read_trials(table, columns, missing, given, where)
+    groups = {role: arrays.get(role) for role in ("subject", "condition", "block")}
+    states, actions, rewards = map(arrays.get, ("state", "action", "reward"))
+    labels = Labels(*map(found.get, Labels._fields))
+    return cls(states, actions, rewards=rewards, **groups, dropped=dropped, labels=labels), rows
 
 
 def with_steps[E: Episodes](episodes: E, states: Array, actions: Array | None, rewarded: ArrayLike) -> E:

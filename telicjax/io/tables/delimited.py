@@ -54,13 +54,18 @@ def read_table(path: str | Path, columns: Sequence[str] | None = None, *, header
     return table
 
 
-def read_cells(path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True) -> Table:
-    """`read_table`, with every cell left as text."""
+def read_cells(
+    path: str | Path, columns: Sequence[str] | None = None, *, header: bool = True, verbatim: bool = False
+) -> Table:
+    """`read_table`, with every cell left as text.
+
+    With `verbatim`, all columns are kept, with their cells as typed, and `columns` only finds the header.
+    """
     # The csv module refuses a cell as long as a recorded mouse path, even in a column that is not read.
     usual_limit = csv.field_size_limit(MAX_BYTES)
     with naming(path):
         try:
-            return _parse(read_text(path, "CSV table", MAX_BYTES), columns, header)
+            return _parse(read_text(path, "CSV table", MAX_BYTES), columns, header, verbatim)
         except OSError as error:
             raise ValueError(error.strerror) from None
         finally:
@@ -120,7 +125,7 @@ def _find_header(text: str, columns: Sequence[str] | None, separators: str) -> t
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _parse(text: str, columns: Sequence[str] | None, header: bool) -> Table:
+def _parse(text: str, columns: Sequence[str] | None, header: bool, verbatim: bool) -> Table:
     import pandas as pd
 
     if "\0" in text:
@@ -130,7 +135,7 @@ def _parse(text: str, columns: Sequence[str] | None, header: bool) -> Table:
     text = text[declared.end() :] if declared else text
     separator, top, first = _find_header(text, columns, declared[1] if declared else _SEPARATORS)
     names: list[int | str] = [name.strip() for name in first] if header else list(range(len(first)))
-    kept = list(range(len(names))) if columns is None else find_columns(names, columns)
+    kept = list(range(len(names))) if columns is None or verbatim else find_columns(names, columns)
     lines, cells = [], []
     for line, row in _rows(text, separator, strict=True):
         if line < top + header:
@@ -143,9 +148,12 @@ def _parse(text: str, columns: Sequence[str] | None, header: bool) -> Table:
         cells += [row[i] if i < len(row) else "" for i in kept]
     if not lines:
         raise ValueError("the table has a header but no rows")
+    index = pd.Index(lines, name="line")
+    if verbatim:
+        return pd.DataFrame(np.array(cells, object).reshape(len(lines), -1), index, names, dtype=object)
     codes, distinct = pd.factorize(np.array(cells, object))
     grid = np.array([clean(cell) for cell in distinct], object)[codes].reshape(len(lines), len(kept))
-    table = pd.DataFrame(grid, pd.Index(lines, name="line"), list(columns or names), dtype=object)
+    table = pd.DataFrame(grid, index, list(columns or names), dtype=object)
     if columns is not None:
         return table
     unnamed = np.array([name == "" or not header for name in names])

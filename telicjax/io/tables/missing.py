@@ -50,7 +50,7 @@ def check_groups(table: Table, column: Hashable, role: str, codes: np.ndarray, l
         refuse(table, codes == codes[-1], column, f"{last!r} looks like a row of sums; remove it")
     spellings: dict[str, int] = {}
     counts = np.bincount(codes)
-    for code, label in enumerate(labels if role in ("subject", "condition") else ()):
+    for code, label in enumerate(labels if role in ("subject", "condition", "group") else ()):
         twin = spellings.setdefault(_plain(label), code)
         rare, common = sorted((code, twin), key=lambda i: counts[i])
         # Single letters in both cases are a way to number subjects, and Aa and AA may both be conditions.

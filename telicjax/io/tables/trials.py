@@ -22,11 +22,15 @@ _STEPS = ("state", "action", "reward")
 
 
 class Trials(NamedTuple):
-    """Arrays and labels by the role of their column, and the missed trials of each episode."""
+    """Arrays and labels by the role of their column, and the missed trials of each episode.
+
+    `rows` holds each step's row in the table, counted from 0, or -1 where it has none.
+    """
 
     arrays: dict[str, np.ndarray]
     labels: dict[str, tuple[Label, ...]]
     dropped: np.ndarray
+    rows: np.ndarray
 
 
 def read_trials(
@@ -45,7 +49,8 @@ def read_trials(
     table, kept = read_rows(source, columns.values(), where)
     with naming(source):
         skipped, used = _skipped_numbers(table, columns, where, kept), kept & ~_is_break(table, columns)
-        return _arrange(table.loc[used], columns, missing, labels, skipped[used])
+        trials = _arrange(table.loc[used], columns, missing, labels, skipped[used])
+    return trials._replace(rows=np.append(np.flatnonzero(used), -1)[trials.rows])
 
 
 def read_rows(source: str | Path | Table, columns: Iterable[str], where: Where) -> tuple[Table, np.ndarray]:
@@ -166,7 +171,9 @@ def _arrange(table: Table, columns: Columns, missing: Missing, given: Mapping, s
         arrays[role] = np.full((len(first), lengths.max()), none, values.dtype)
         arrays[role][episode, position] = values if role == "state" else np.where(answered, values, none)
     dropped = lengths - np.bincount(episode[answered], minlength=len(first))
-    return Trials(arrays, labels | step_labels, dropped)
+    rows = np.full((len(first), lengths.max()), -1, np.int32)
+    rows[episode, position] = np.arange(len(table))
+    return Trials(arrays, labels | step_labels, dropped, rows)
 
 
 def _combine(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:

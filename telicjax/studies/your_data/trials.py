@@ -10,6 +10,7 @@ import xarray as xr
 from telicjax.io.tables.labels import show
 from telicjax.studies.runtime.study import File, StudyConfig
 from telicjax.worlds.episodes import Episodes
+from telicjax.worlds.trial_table import TrialTable
 
 Label = bool | int | float | str
 
@@ -47,13 +48,20 @@ def given_settings(config: TableConfig, *names: str) -> dict[str, Any]:
 
 
 def load_choices(config: ChoiceConfig) -> tuple[Episodes, str]:
-    """The config's table, and a few sentences that say how it was read."""
+    """The config's episodes, and a few sentences that say how they were read."""
+    table, source = load_table(config)
+    return table.episodes, source
+
+
+def load_table(config: ChoiceConfig) -> tuple[TrialTable, str]:
+    """`load_choices`, with the table's other columns at hand."""
     columns = given_settings(config, "subject", "condition", "block", "trial", "state", "action", "reward")
     options = given_settings(config, "where", "state_labels", "action_labels")
-    episodes = Episodes.from_table(config.data, **columns, **options, missing=config.missing)
+    table = TrialTable(config.data, **columns, **options, missing=config.missing)
+    episodes = table.episodes
     rewards = np.asarray(episodes.rewards)[np.asarray(episodes.mask)]
     used = ", ".join(f"{role} = {name!r}" for role, name in columns.items())
-    return episodes, (
+    return table, (
         f"{describe(episodes, Path(config.data).name)} Columns used: {used}. "
         f"Actions: {show(episodes.labels.action or ())}. Rewards from {rewards.min():g} to {rewards.max():g}."
     )

@@ -56,7 +56,7 @@ DIALECTS = {
 
 @pytest.mark.parametrize("text", DIALECTS.values(), ids=DIALECTS)
 def test_dialects_give_the_same_trials(file, text):
-    arrays, _, dropped = read(file(text))
+    arrays, _, dropped, _ = read(file(text))
     assert_array_equal(arrays["action"], [[1, 0, 1], [0, -1, -1]])
     assert_array_equal(arrays["reward"], [[1, 0, -1], [0.5, 0, 0]])
     assert_array_equal(dropped, [0, 0])
@@ -77,7 +77,7 @@ def test_dialects_give_the_same_trials(file, text):
     ],
 )
 def test_missed_trials_are_counted_and_a_real_minus_one_is_kept(file, row, missing):
-    arrays, labels, dropped = read(file(PLAIN.replace("1,2,1,0", row)), missing)
+    arrays, labels, dropped, _ = read(file(PLAIN.replace("1,2,1,0", row)), missing)
     assert_array_equal(arrays["action"], [[1, -1, 1], [0, -1, -1]])
     assert_array_equal(arrays["reward"][0], [1, 0, -1])
     assert_array_equal(dropped, [1, 0])
@@ -290,7 +290,7 @@ def test_fuzzed_files_are_read_or_explained(file):
 def test_a_quoted_space_is_the_space_bar_and_a_bare_one_is_blank(file):
     path = file('subject,trial,choice,reward\n1,1," ",1\n1,2,",",0\n1,3, ,0\n1,4,"",0\n1,5," "," "\n')
     for source in (path, tx.read_table(path)):
-        arrays, labels, dropped = read(source)
+        arrays, labels, dropped, _ = read(source)
         assert labels["action"] == (" ", ",") and dropped == [3]
         assert arrays["action"].tolist() == [[0, 1, -1, -1, -1]]
     assert read(path, " ").dropped == [4]
