@@ -1,6 +1,6 @@
 """Compare the three learners on 97 people who played a two-armed bandit (Dan and Loewenstein 2019).
 
-python -m experiments.bandit_models FOLDER [--time], where the folder holds trials.csv; docs/behavior.md
+python -m experiments.bandit_models FOLDER [--time], where the folder holds trials.csv; docs/learners.md
 describes it. With --time, the fits are also timed beside a SciPy loop over subjects.
 """
 
