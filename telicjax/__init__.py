@@ -87,6 +87,7 @@ from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.layouts import grid_layouts
 from telicjax.worlds.observed import implied_actions
 from telicjax.worlds.rollouts import Rollouts
+from telicjax.worlds.simulated_tasks import SimulatedTasks
 from telicjax.worlds.simulator import Simulator
 from telicjax.worlds.tasks import TaskFamily
 from telicjax.worlds.trial_table import TrialTable
@@ -144,6 +145,7 @@ __all__ = [
     "Representation",
     "Rollouts",
     "SampledExperiences",
+    "SimulatedTasks",
     "Simulator",
     "Status",
     "StepPolicy",

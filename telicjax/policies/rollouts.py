@@ -1,7 +1,6 @@
 """Sampled episodes of any policy, in a finite environment or a simulator, and their probabilities."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -24,7 +23,7 @@ from telicjax.policies.stepwise import StepPolicy
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.rollouts import Rollouts
-from telicjax.worlds.simulator import Simulator
+from telicjax.worlds.simulator import Simulator, checked_step
 from telicjax.worlds.tasks import TaskFamily
 
 MAX_DECISIONS = 2**30
@@ -107,7 +106,7 @@ class Stage:
             require_actions("policy", wanted if alike else found, wanted, "the environment")
         action = _first_decision(policy, env, self.observation)[1]
         step = traced(
-            eqx.Partial(_checked_step, env.step), _KEY, self._state, action, name="step(key, state, action)"
+            eqx.Partial(checked_step, env.step), _KEY, self._state, action, name="step(key, state, action)"
         )
         return Simulator(self._reset, step, self._observe)
 
@@ -235,21 +234,4 @@ def dynamics(env: World, key: PRNGKeyArray, shape: tuple[int, int]) -> tuple[tup
     world_noise = uniforms(key, shape if slots > 1 else (1, shape[1]), outcomes.dtype)
     return (lambda world_noise: pick(starts, 0, world_noise), move, lambda state: state), jnp.broadcast_to(
         world_noise, shape
-    )
-
-
-def _checked_step(step: Callable, key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
-    outcome = step(key, state, action)
-    if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != 1:
-        raise ValueError("step must return (next state, done), where done is one boolean")
-    arrival = jax.tree.map(jnp.asarray, outcome[0])
-    if _layout(arrival) != _layout(state):
-        raise ValueError(f"step returns a state of {_layout(arrival)}, but reset one of {_layout(state)}")
-    return arrival, jnp.reshape(outcome[1], ()).astype(bool)
-
-
-def _layout(state: PyTree) -> PyTree:
-    """Shapes, and whether numbers are whole: a step's fractions would be lost in a whole first state."""
-    return jax.tree.map(
-        lambda x: f"{'floats' if eqx.is_inexact_array(x) else 'integers'}{list(x.shape)}", state
     )

@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from telicjax.core.arrays import entry
 from telicjax.core.checks import require_count
+from telicjax.core.random import pick, thresholds
 from telicjax.numerics.loop import choose
+from telicjax.worlds.environment import Environment
 
 
 class Simulator(eqx.Module):
@@ -41,6 +45,13 @@ class Simulator(eqx.Module):
             require_count("action_space", self.action_space)
 
     @classmethod
+    def from_environment(cls, env: Environment) -> Self:
+        """A finite environment that can only be sampled. Its state is the state's index."""
+        reset = eqx.Partial(draw_row, thresholds(env.initial), row=0)
+        step = eqx.Partial(_finite_step, thresholds(env.probs), env.successors, env.done)
+        return cls(reset, step, None, env.n_actions)
+
+    @classmethod
     def from_gymnax(cls, env: Any, params: Any) -> Self:
         """From what `gymnax.make` returns. States have the fields `observation`, `reward` and `inner`.
 
@@ -53,6 +64,38 @@ class Simulator(eqx.Module):
         actions = actions if actions is None or isinstance(actions, int) else tuple(map(int, actions))
         step = eqx.Partial(_gymnax_step, env, params, actions)
         return cls(eqx.Partial(_gymnax_reset, env, params), step, _gymnax_observe, actions)
+
+
+def checked_step(step: Callable, key: PRNGKeyArray, state: PyTree, action: Array) -> tuple[PyTree, Array]:
+    """A user's `step`, refused unless it returns a state like the one it was given and one flag."""
+    outcome = step(key, state, action)
+    if not isinstance(outcome, tuple) or len(outcome) != 2 or jnp.size(outcome[1]) != 1:
+        raise ValueError("step must return (next state, done), where done is one boolean")
+    arrival = jax.tree.map(jnp.asarray, outcome[0])
+    if _layout(arrival) != _layout(state):
+        raise ValueError(f"step returns a state of {_layout(arrival)}, but reset one of {_layout(state)}")
+    return arrival, jnp.reshape(outcome[1], ()).astype(bool)
+
+
+def _layout(state: PyTree) -> PyTree:
+    """Shapes, and whether numbers are whole: a step's fractions would be lost in a whole first state."""
+    return jax.tree.map(
+        lambda x: f"{'floats' if eqx.is_inexact_array(x) else 'integers'}{list(x.shape)}", state
+    )
+
+
+def draw_row(edges: Float[Array, "*R A"], key: PRNGKeyArray, row: ArrayLike) -> Array:
+    """An index from one row of a table of `thresholds`."""
+    return pick(edges, row, jax.random.uniform(key, dtype=edges.dtype))
+
+
+def _finite_step(
+    edges: Array, successors: Array, done: Array, key: PRNGKeyArray, state: Array, action: Array
+) -> tuple[Array, Array]:
+    _, actions, slots = edges.shape
+    pair = state * actions + action
+    outcome = pair * slots + draw_row(edges, key, pair)
+    return entry(successors, outcome), entry(done, outcome)
 
 
 class GymnaxState(NamedTuple):

@@ -16,12 +16,16 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
+from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
+from telicjax.core.random import thresholds
 from telicjax.numerics.linear.graph import Graph
 from telicjax.worlds.environment import Environment, require_states
 from telicjax.worlds.gymnasium_tables import gymnasium_table
 from telicjax.worlds.reachability import restrict
 from telicjax.worlds.rewards import charge_failures, expected_rewards
+from telicjax.worlds.simulated_tasks import SimulatedTasks
+from telicjax.worlds.simulator import Simulator, draw_row
 
 # Arrays of G × S × A numbers that the leanest solver, at infinite beta, holds at its peak.
 _LEAST_COPIES = 5
@@ -151,6 +155,30 @@ class TaskFamily(eqx.Module):
         environment = Environment.from_gymnasium(gym_env)
         return cls(environment, rewards, weights=weights, discount=discount, by_outcome=True)
 
+    def simulated(self, horizon: int) -> SimulatedTasks:
+        """The same tasks offered only as a simulator, with episodes cut after `horizon` actions.
+
+        A policy observes `(goal's index, state)`, and `tabulate(policy, G, S)` makes a table of it. Episodes
+        start from `weights`, make no decision in a terminal state, and keep to the `allowed` actions.
+        """
+        free = not is_traced(self.allowed) and np.all(self.allowed)
+        rewards = self.rewards if free else jnp.where(self.allowed, self.rewards, jnp.nan)
+        probs = self.weights.sum(1)
+        starts = jnp.where(probs[:, None] > 0, normalize(self.weights), 1 / self.environment.n_states)
+        return SimulatedTasks(
+            Simulator.from_environment(self.environment),
+            self.n_goals,
+            eqx.Partial(_reward, rewards),
+            horizon,
+            terminal=eqx.Partial(_at, self.terminal),
+            probs=probs,
+            start=eqx.Partial(draw_row, thresholds(starts)),
+            start_prob=eqx.Partial(_at, starts),
+            legal=None if free else eqx.Partial(_at, self.allowed),
+            discount=self.discount,
+            n_observations=self.environment.n_states,
+        )
+
     @property
     def n_goals(self) -> int:
         """`G`."""
@@ -170,6 +198,15 @@ def require_tasks(tasks: object) -> None:
     """Raise unless the argument is a task family."""
     if not isinstance(tasks, TaskFamily):
         raise ValueError(f"tasks must be a TaskFamily, not {type(tasks).__name__}")
+
+
+def _at(table: Array, goal: Array, state: Array) -> Array:
+    return table[goal, state]
+
+
+def _reward(rewards: Array, goal: Array, state: Array, action: Array, arrival: Array) -> Array:
+    indices = zip((goal, state, action), rewards.shape, strict=True)
+    return rewards[tuple(index if size > 1 else 0 for index, size in indices)]
 
 
 def _require_environment(environment: object) -> None:
