@@ -21,7 +21,7 @@ def test_a_simulated_family_has_the_returns_and_starts_of_its_table():
     policy, simulated = tx.TabularPolicy(rng.normal(size=(4, 4, 4))), tasks.simulated(50)
     episodes = tx.rollout(policy, simulated.world(), 50, key=KEY, n_samples=8000)
     returns = np.asarray(episodes.rewards) @ 0.8 ** np.arange(50)
-    exact = tx.policy_information(policy, tasks).utility
+    exact = np.sum(tasks.weights * tx.policy_values(policy, tasks))
     assert abs(returns.mean() - exact) < 4 * returns.std() / 8000**0.5
     goal, state = (np.asarray(part[:, 0]) for part in episodes.observations)
     np.testing.assert_allclose(np.bincount(4 * goal + state) / 8000, weights.ravel(), atol=0.02)
