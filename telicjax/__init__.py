@@ -39,7 +39,13 @@ from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.goal_transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.relevance.inverse import best_utility, least_information
-from telicjax.relevance.measures import PolicyInformation, lagrangian, policy_information, policy_values
+from telicjax.relevance.measures import (
+    PolicyInformation,
+    lagrangian,
+    policy_information,
+    policy_values,
+    policy_visits,
+)
 from telicjax.relevance.one_step import OneStepFrontier, one_step_frontier
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.relevance.solution import RelevantInformation
@@ -213,6 +219,7 @@ __all__ = [
     "policy_information",
     "policy_log_probs",
     "policy_values",
+    "policy_visits",
     "project",
     "reach",
     "reachable_states",

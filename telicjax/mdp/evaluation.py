@@ -83,6 +83,12 @@ class Chain(eqx.Module):
         """The expected discounted number of visits to each state, from starts with these weights."""
         return jax.linear_transpose(self.values, weights)(weights)[0]
 
+    def decisions(self, process: Process) -> Float[Array, "S G"]:
+        """The visits of an episode that starts from the process's weights, without those to its end."""
+        visits = self.visits(process.weights)
+        # An iterative solve can round to just below 0. A maximum would halve the derivative at 0 itself.
+        return jnp.where(process.active & ~(visits < 0), visits, 0)
+
     def _apply(self, x: Array) -> Array:
         moved = add_up(lambda p, to: p * (x - gather(x, to)), self.moving, self.links.neighbours)
         return self.leaving * x + moved
@@ -105,6 +111,11 @@ def evaluate(process: Process, links: Links | None, probs: Float[Array, "A S G"]
     return chain, chain.values(jnp.where(process.active, sum_actions(probs * process.rewards), 0))
 
 
+def endless_steps(dtype: jnp.dtype) -> float:
+    """The number of visits beyond which they can only come from a loop that never ends."""
+    return _leak(dtype) ** -0.7
+
+
 def endless_value(process: Process) -> Float[Array, ""]:
     """The size beyond which a value can only come from a loop that never ends."""
-    return jnp.max(jnp.abs(process.rewards)) * _leak(process.rewards.dtype) ** -0.7
+    return jnp.max(jnp.abs(process.rewards)) * endless_steps(process.rewards.dtype)

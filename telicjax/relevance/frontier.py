@@ -14,7 +14,7 @@ from telicjax.numerics.loop import Outcome
 from telicjax.relevance.inputs import check, prepare
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.relevance.solver.curve import solve_curve
-from telicjax.relevance.solver.objective import Method, Problem
+from telicjax.relevance.solver.objective import Method, Problem, Weighting
 from telicjax.relevance.solver.runs import MAX_STEPS
 from telicjax.worlds.tasks import TaskFamily
 
@@ -24,6 +24,7 @@ def frontier(
     betas: Float[ArrayLike, " B"],
     *,
     alpha: ArrayLike = 0.0,
+    weighting: Weighting = "fixed",
     method: Method = "descent",
     cold_starts: bool = True,
     key: PRNGKeyArray | None = None,
@@ -47,8 +48,10 @@ def frontier(
     require_shape("alpha", alpha, (), ("alphas",))
     if not np.size(betas) or not np.size(alpha):
         raise ValueError("betas and alpha must each hold at least one value")
-    betas, alpha, settings = check(tasks, betas, alpha, on_failure, method, tolerance, max_steps, curve=True)
-    problem = prepare(tasks, alpha, settings, method)
+    betas, alpha, settings = check(
+        tasks, betas, alpha, on_failure, method, tolerance, max_steps, curve=True, weighting=weighting
+    )
+    problem = prepare(tasks, alpha, settings, method, weighting)
 
     def curve(alpha: Array) -> RelevantInformation:
         one = dataclasses.replace(problem, alpha=alpha)

@@ -24,7 +24,7 @@ from telicjax.numerics.implicit import OnFailure
 from telicjax.numerics.linear.elimination_plan import elimination_plan
 from telicjax.numerics.settings import Settings
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.relevance.solver.objective import Method, Problem
+from telicjax.relevance.solver.objective import Method, Problem, Weighting
 from telicjax.relevance.solver.runs import MAX_STEPS
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
@@ -42,23 +42,40 @@ def check(
     max_steps: ArrayLike = MAX_STEPS,
     *,
     curve: bool = False,
+    weighting: Weighting = "fixed",
 ) -> tuple[Array, Array, Settings]:
     """Beta, alpha and the settings as arrays, which never recompile. Only a `curve` has many of either."""
     beta, alpha, valid = require_trade_off(tasks, beta, alpha, curve=curve)
     if method not in ("descent", "self_consistent"):
         raise ValueError(f'method must be "descent" or "self_consistent", not {method!r}')
+    if require_weighting(weighting) == "visits" and method != "descent":
+        raise ValueError(f'method="{method}" is the iteration for weighting="fixed"; use method="descent"')
     if tolerance is not None:
         valid &= require(lambda _, t: t > 0, tolerance, message="tolerance must be positive")
     if not is_traced(max_steps):
         require_count("max_steps", max_steps)
-    _require_room(tasks, beta, alpha)
+    _require_room(tasks, beta, alpha, weighting)
     return beta, alpha, Settings.of(tolerance, max_steps, on_failure, valid=valid)
 
 
-def prepare(tasks: TaskFamily, alpha: Array, settings: Settings, method: Method = "descent") -> Problem:
+def prepare(
+    tasks: TaskFamily,
+    alpha: Array,
+    settings: Settings,
+    method: Method = "descent",
+    weighting: Weighting = "fixed",
+) -> Problem:
     """The tasks in the solver's layout, with their optimal values."""
     process, optimal = solve_optimal(tasks)
-    return Problem(process, optimal, alpha, settings.only_if(optimal.status != Status.INVALID_INPUT), method)
+    settings = settings.only_if(optimal.status != Status.INVALID_INPUT)
+    return Problem(process, optimal, alpha, settings, method, weighting)
+
+
+def require_weighting(weighting: Weighting) -> Weighting:
+    """Raise unless the argument names a weighting."""
+    if not isinstance(weighting, str) or weighting not in ("fixed", "visits"):
+        raise ValueError(f'weighting must be "fixed" or "visits", not {weighting!r}')
+    return weighting
 
 
 def require_trade_off(
@@ -78,8 +95,9 @@ def require_trade_off(
     return as_setting(beta, tasks.rewards.dtype), as_setting(alpha, tasks.rewards.dtype), valid
 
 
-def _require_room(tasks: TaskFamily, beta: Array, alpha: Array) -> None:
-    limit, points = not is_traced(beta) and (beta == np.inf).all(), beta.size * alpha.size
+def _require_room(tasks: TaskFamily, beta: Array, alpha: Array, weighting: Weighting) -> None:
+    limit = weighting == "fixed" and not is_traced(beta) and (beta == np.inf).all()
+    points = beta.size * alpha.size
     if limit and points == 1 and not is_traced(alpha) and alpha == 0:
         return
     rows = (_DESCENT_COPIES + 3 * points) * tasks.environment.legal.size

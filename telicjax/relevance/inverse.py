@@ -8,8 +8,8 @@ from telicjax.numerics.implicit import OnFailure
 from telicjax.relevance.inputs import check, prepare
 from telicjax.relevance.solution import RelevantInformation, report
 from telicjax.relevance.solver.bracket import Bounded, solve_for_bound
-from telicjax.relevance.solver.limit import solve_limit
-from telicjax.relevance.solver.runs import start_noise
+from telicjax.relevance.solver.objective import Weighting
+from telicjax.relevance.solver.runs import solve_at_infinity, start_noise
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -18,6 +18,7 @@ def least_information(
     *,
     utility: ArrayLike,
     alpha: ArrayLike = 0.0,
+    weighting: Weighting = "fixed",
     key: PRNGKeyArray | None = None,
     on_failure: OnFailure = "nan",
 ) -> RelevantInformation:
@@ -31,7 +32,7 @@ def least_information(
         >>> round(float(tx.least_information(tasks, utility=-1.0).information), 3)  # ln 2 / 3
         0.231
     """
-    return _invert(tasks, "utility", utility, alpha, key, on_failure)
+    return _invert(tasks, "utility", utility, alpha, weighting, key, on_failure)
 
 
 def best_utility(
@@ -39,6 +40,7 @@ def best_utility(
     *,
     information: ArrayLike,
     alpha: ArrayLike = 0.0,
+    weighting: Weighting = "fixed",
     key: PRNGKeyArray | None = None,
     on_failure: OnFailure = "nan",
 ) -> RelevantInformation:
@@ -51,7 +53,7 @@ def best_utility(
         >>> round(float(tx.best_utility(tasks, information=0.5).utility), 3)  # enough to be optimal
         -1.0
     """
-    return _invert(tasks, "information", information, alpha, key, on_failure)
+    return _invert(tasks, "information", information, alpha, weighting, key, on_failure)
 
 
 def _invert(
@@ -59,6 +61,7 @@ def _invert(
     name: Bounded,
     bound: ArrayLike,
     alpha: ArrayLike,
+    weighting: Weighting,
     key: Array | None,
     on_failure: OnFailure,
 ) -> RelevantInformation:
@@ -66,9 +69,9 @@ def _invert(
     least = 0 if name == "information" else -np.inf
     message = f"{name} must be a number{', at least 0' if least == 0 else ''}"
     valid = require(lambda _, x: x >= least, bound, message=message)
-    _, alpha, settings = check(tasks, 1.0, alpha, on_failure)
+    _, alpha, settings = check(tasks, 1.0, alpha, on_failure, weighting=weighting)
 
-    problem = prepare(tasks, alpha, settings.only_if(valid))
+    problem = prepare(tasks, alpha, settings.only_if(valid), weighting=weighting)
     target, noise = as_setting(bound, alpha.dtype), start_noise(problem.process, key)[0]
-    beta, outcome = solve_for_bound(problem, name, target, noise, solve_limit(problem))
+    beta, outcome = solve_for_bound(problem, name, target, noise, solve_at_infinity(problem, key))
     return report(problem, beta, outcome)

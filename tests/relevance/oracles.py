@@ -46,15 +46,23 @@ def entropy(joint, *axes):
     return -np.sum(marginal * np.log(np.where(marginal > 0, marginal, 1)))
 
 
-def dense_information(probs, tasks):
+def dense_visits(probs, tasks):
+    active = np.asarray(tasks.solvable & ~tasks.terminal)
+    chains = np.einsum("gsa,sat->gts", np.asarray(probs, float) * active[..., None], dense_transitions(tasks))
+    starts = np.asarray(tasks.weights, float)[..., None]
+    return np.maximum(np.linalg.solve(np.eye(chains.shape[1]) - chains, starts)[..., 0], 0) * active
+
+
+def dense_information(probs, tasks, weighting="fixed"):
     """`I(S;A|G)` and `I(G;A|S)`."""
-    h = functools.partial(entropy, np.asarray(tasks.weights)[..., None] * np.asarray(probs, float))
+    weights = np.asarray(tasks.weights) if weighting == "fixed" else dense_visits(probs, tasks)
+    h = functools.partial(entropy, weights[..., None] * np.asarray(probs, float))
     noise = h() - h(2)
     return h(1) - h(1, 2) - noise, h(0) - h(0, 2) - noise
 
 
-def dense_lagrangian(probs, tasks, beta, alpha):
-    state, goal = dense_information(probs, tasks)
+def dense_lagrangian(probs, tasks, beta, alpha, weighting="fixed"):
+    state, goal = dense_information(probs, tasks, weighting)
     utility = np.sum(np.asarray(tasks.weights) * dense_values(probs, tasks))
     return alpha * state + (1 - alpha) * goal - beta * utility
 

@@ -61,7 +61,7 @@ def _search(problem: Problem, name: Bounded, bound: Array, noise: Array, limit: 
         at_limit, infeasible = target >= -rounding, target > rounding
     else:
         target, rounding = bound, 8 * eps
-        at_limit = target >= measure(process.weights, *limit.state[:2]).lagrangian(problem.alpha, base.beta)
+        at_limit = target >= measure(base, *limit.state[:2]).lagrangian(problem.alpha, base.beta)
         infeasible = jnp.array(False)
     # Aiming a little inside the bound lets the search end on the side that meets it.
     width = jnp.where(jnp.isfinite(target), tolerance * jnp.abs(target), 0) + rounding

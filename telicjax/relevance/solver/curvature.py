@@ -18,7 +18,7 @@ def preconditioner(objective: Objective, at: Slope, stiffness: Float[Array, ""])
     for the value's. Taken pair by pair that is mirror descent. But information does not resist a change that
     all goals make together in one state, or all states for one goal, so those directions get longer steps.
     """
-    weights, probs, alpha = objective.process.weights, at.probs, objective.alpha
+    weights, probs, alpha = at.weights(objective), at.probs, objective.alpha
     resistance = stiffness * at.visits
     inverse = jnp.where(weights > 0, safe_divide(jnp.ones_like(weights), weights + resistance), 0)
     share = weights * inverse
@@ -55,7 +55,7 @@ def regrowth(objective: Objective, at: Slope) -> Float[Array, ""]:
 
     Their gradient is in proportion to their probability, so it shows nothing of this.
     """
-    weights, alpha = objective.process.weights, objective.alpha
+    weights, alpha = at.weights(objective), objective.alpha
     pulls = sum_goals_and_states(at.probs * at.natural)
     masses = weights.sum(1)[None, :, None], weights.sum(0)[None, None]
     gain, surprise = 0, jnp.log1p(safe_divide(jnp.full_like(at.probs, _LOST), at.probs))

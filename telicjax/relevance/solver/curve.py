@@ -11,9 +11,16 @@ from telicjax.core.sharding import jit
 from telicjax.core.status import Status
 from telicjax.numerics.implicit import detach
 from telicjax.numerics.loop import Outcome, choose
-from telicjax.relevance.solver.limit import solve_limit
 from telicjax.relevance.solver.objective import Point, Problem
-from telicjax.relevance.solver.runs import cold_start, improves, run, start_noise, unsolved, warm_start
+from telicjax.relevance.solver.runs import (
+    cold_start,
+    improves,
+    run,
+    solve_at_infinity,
+    start_noise,
+    unsolved,
+    warm_start,
+)
 
 
 def solve_curve(
@@ -21,7 +28,7 @@ def solve_curve(
 ) -> Outcome[Point]:
     """An outcome for each beta, along a leading axis."""
     any_infinite = (betas == jnp.inf).any()
-    limit = solve_limit(problem, any_infinite) if is_traced(betas) or any_infinite else None
+    limit = solve_at_infinity(problem, key, any_infinite) if is_traced(betas) or any_infinite else None
     passes = as_setting(1 + (cold_starts and problem.method == "descent"), jnp.int32)
     return _anneal(problem, betas, start_noise(problem.process, key)[0], passes, limit)
 

@@ -7,7 +7,6 @@ from jaxtyping import Array
 from telicjax.core.information import non_negative
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import Status
-from telicjax.mdp.evaluation import evaluate
 from telicjax.mdp.process import centre, log_softmax, sum_actions
 from telicjax.numerics.implicit import Rule, implicit
 from telicjax.numerics.linear.krylov import Operator, solve_matrix_free, solve_symmetric
@@ -21,7 +20,7 @@ def read(problem: Problem, beta: Array, point: Point, status: Array) -> tuple[Ar
     objective, optimal = problem.objective(beta), jax.lax.stop_gradient(problem.optimal.state.total)
     process, invalid = objective.process, status == Status.INVALID_INPUT
     log_probs, values = (jnp.where(invalid, jnp.nan, x) for x in jax.lax.stop_gradient(point[:2]))
-    measures = measure(process.weights, log_probs, values)
+    measures = measure(objective, log_probs, values)
     if problem.method == "descent":
         solution = jnp.where(process.allowed, log_probs, 0)
         rule = Rule(_gradient, _solve_hessian, _read)
@@ -51,8 +50,7 @@ def _read(logits: Array, args: _Args) -> tuple[Array, Measures, Array]:
     objective, optimal = args
     log_probs = log_softmax(logits, objective.process.allowed)
     best = jnp.sum(objective.process.weights * optimal)
-    _, values = evaluate(objective.process, objective.links, jnp.exp(log_probs))
-    return log_probs, measure(objective.process.weights, log_probs, values), best
+    return log_probs, measure(objective, log_probs), best
 
 
 def _read_excess(logits: Array, args: _Args) -> tuple[Array, Array]:
@@ -85,7 +83,7 @@ def _solve_hessian(hessian: Operator, rhs: Array, logits: Array, args: _Args) ->
         return centred(step(centred(safe_divide(x, probs))))
 
     # No change of the logits gives what all of a pair's actions share, so it is taken out on both sides.
-    weights, wanted = objective.process.weights[None], probs * centred(safe_divide(rhs, probs))
+    weights, wanted = at.weights(objective)[None], probs * centred(safe_divide(rhs, probs))
     solved = centred(solve_symmetric(hessian, wanted, precondition=precondition, curvature=weights * probs))
     own = jnp.where(common | (weights == 0), 0, at.probs * (weights + jnp.abs(at.natural)))
     return solved + safe_divide(rhs - hessian(solved), own)

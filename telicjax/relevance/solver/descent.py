@@ -50,7 +50,8 @@ def descend(problem: Problem, objective: Objective, logits: Array, needed: Array
     floor = jnp.log(tolerance * jnp.finfo(logits.dtype).eps ** 0.5) - 10
     floor -= 2 * jnp.log1p(objective.beta * jnp.max(jnp.abs(process.rewards)))
     floor = jnp.maximum(floor, 0.8 * jnp.log(jnp.finfo(logits.dtype).tiny))
-    any_free = jnp.any(process.active & (process.weights == 0)) & (objective.links is not None)
+    any_free = jnp.any(process.active & (process.weights == 0))
+    any_free &= objective.links is not None and objective.weighting == "fixed"
 
     def step(now: _Search) -> tuple[_Search, Array, Array]:
         trial = _line_search(objective, now, floor)

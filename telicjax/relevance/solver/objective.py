@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from telicjax.core.logspace import safe_divide, safe_log
-from telicjax.mdp.evaluation import Links, evaluate
+from telicjax.mdp.evaluation import Chain, Links, evaluate
 from telicjax.mdp.optimal import Optimum
-from telicjax.mdp.process import Process, mean_action, sum_actions
+from telicjax.mdp.process import Process, centre, mean_action, sum_actions
 from telicjax.numerics.loop import Outcome
 from telicjax.numerics.settings import Settings
 
 Method = Literal["descent", "self_consistent"]
+Weighting = Literal["fixed", "visits"]
 
 
 class Objective(eqx.Module):
@@ -25,6 +26,7 @@ class Objective(eqx.Module):
     links: Links | None
     alpha: Float[Array, ""]
     beta: Float[Array, ""]
+    weighting: Weighting = eqx.field(static=True)
 
 
 class Problem(eqx.Module):
@@ -35,6 +37,7 @@ class Problem(eqx.Module):
     alpha: Float[Array, ""]
     settings: Settings
     method: Method = eqx.field(static=True)
+    weighting: Weighting = eqx.field(static=True)
 
     @property
     def tolerance(self) -> Float[Array, ""]:
@@ -52,7 +55,7 @@ class Problem(eqx.Module):
         rewards = advantage - jax.lax.stop_gradient(advantage) - gaps
         allowed = self.process.allowed & ~(infinite & (gaps > 0))
         process = dataclasses.replace(self.process, rewards=rewards, allowed=allowed)
-        return Objective(process, Links.of(process), self.alpha, jnp.where(infinite, 0, beta))
+        return Objective(process, Links.of(process), self.alpha, jnp.where(infinite, 0, beta), self.weighting)
 
 
 class Point(NamedTuple):
@@ -101,9 +104,10 @@ class Slope(NamedTuple):
         lagrangian: its value.
         probs: the policy.
         marginals: `p(a|s)` and `p(a|g)`.
-        values: `V`.
+        values: `V`; under visits only its mean is known, which then fills the table.
         visits: `d = (I - γ Pᵀ)⁻¹ p`.
         natural: the gradient in the logits divided by `probs`: `p log(π / prior) - β d Q`, less its mean.
+            Under visits `d` takes the place of `p`, and `β Q` is less the information still to come.
     """
 
     lagrangian: Float[Array, ""]
@@ -112,6 +116,10 @@ class Slope(NamedTuple):
     values: Float[Array, "S G"]
     visits: Float[Array, "S G"]
     natural: Float[Array, "A S G"]
+
+    def weights(self, objective: Objective) -> Float[Array, "S G"]:
+        """How much each pair's information counts."""
+        return objective.process.weights if objective.weighting == "fixed" else self.visits
 
 
 def marginals_of(weights: Float[Array, "S G"], probs: Float[Array, "A S G"]) -> Marginals:
@@ -128,19 +136,24 @@ def information_terms(weights: Float[Array, "S G"], log_probs: Array) -> list[Fl
     return [sum_actions(probs * (own - _finite_log(marginal))) for marginal in reversed(marginals)]
 
 
-def measure(weights: Float[Array, "S G"], log_probs: Array, values: Float[Array, "S G"]) -> Measures:
-    """The parts of the Lagrangian, for a policy with these values."""
+def measure(objective: Objective, log_probs: Array, values: Float[Array, "S G"] | None = None) -> Measures:
+    """The parts of the Lagrangian. Under fixed weights, the policy's `values` save evaluating it."""
+    process, weights = objective.process, objective.process.weights
+    if values is None or objective.weighting == "visits":
+        chain, values = evaluate(process, objective.links, jnp.exp(log_probs))
+        weights = weights if objective.weighting == "fixed" else chain.decisions(process)
     state, goal = (jnp.sum(weights * term) for term in information_terms(weights, log_probs))
-    return Measures(state, goal, jnp.sum(weights * values), values)
+    return Measures(state, goal, jnp.sum(process.weights * values), values)
 
 
 def slope(objective: Objective, log_probs: Float[Array, "A S G"], probs: Array | None = None) -> Slope:
     """The value and gradient, from one factorization. `probs` saves an exponential."""
     process, beta = objective.process, objective.beta
     probs = jnp.exp(log_probs) if probs is None else probs
+    if objective.weighting == "visits":
+        return _slope_along_episodes(objective, log_probs, probs)
     weights = process.weights
-    marginals = marginals_of(weights, probs)
-    surprise = jnp.where(process.allowed, _finite(log_probs) - marginals.log_prior(objective.alpha), 0)
+    marginals, surprise = _surprise(objective, weights, log_probs, probs)
     information = mean_action(surprise, probs)
     natural, values, visits = weights[None] * (surprise - information[None]), jnp.zeros_like(weights), weights
     if objective.links is not None:
@@ -149,6 +162,30 @@ def slope(objective: Objective, log_probs: Float[Array, "A S G"], probs: Array |
         natural -= (beta * visits)[None] * (process.action_values(values) - values[None])
     lagrangian = jnp.sum(weights * (information - beta * values))
     return Slope(lagrangian, probs, marginals, values, visits, jnp.where(process.allowed, natural, 0))
+
+
+def _slope_along_episodes(objective: Objective, log_probs: Array, probs: Array) -> Slope:
+    """Information is one more cost of each step. The marginals minimize it, so their change adds nothing."""
+    process = objective.process
+    chain = Chain(process, objective.links or Links.of(process), probs)
+    # A trace of weight leads the pairs where nothing is decided to the soft Bellman policy as well.
+    visits = chain.decisions(process) + jnp.finfo(probs.dtype).tiny ** 0.4
+    marginals, surprise = _surprise(objective, visits, log_probs, probs)
+    gains = dataclasses.replace(process, rewards=objective.beta * process.rewards - surprise)
+    gain = jnp.where(process.active, mean_action(gains.rewards, probs), 0)
+    worth = jnp.where(process.active[None], gains.action_values(chain.values(gain)), -surprise)
+    natural = jnp.where(process.allowed, -visits[None] * centre(worth, probs), 0)
+    utility = jnp.sum(jnp.where(process.active, visits * sum_actions(probs * process.rewards), 0))
+    return Slope(-jnp.sum(visits * gain), probs, marginals, jnp.full_like(visits, utility), visits, natural)
+
+
+def _surprise(
+    objective: Objective, weights: Array, log_probs: Array, probs: Array
+) -> tuple[Marginals, Array]:
+    """The marginals, and `log(π / prior)` for each allowed action."""
+    marginals = marginals_of(weights, probs)
+    surprise = _finite(log_probs) - marginals.log_prior(objective.alpha)
+    return marginals, jnp.where(objective.process.allowed, surprise, 0)
 
 
 def _finite(logs: Array) -> Array:

@@ -22,20 +22,36 @@ _SMALL_TABLE = 2**14
 
 
 def solve(
-    problem: Problem, beta: Array, start: Array | None, restarts: int | None, key: PRNGKeyArray | None
+    problem: Problem,
+    beta: Array,
+    start: Array | None = None,
+    restarts: int | None = None,
+    key: PRNGKeyArray | None = None,
+    needed: ArrayLike = True,
 ) -> Outcome[Point]:
     """The best of some runs, the first from `start` if there is one, or else the limit at infinite beta."""
-    if not is_traced(beta) and beta == np.inf:
-        return solve_limit(problem)
+    convex = problem.weighting == "fixed"
+    if convex and not is_traced(beta) and beta == np.inf:
+        return solve_limit(problem, needed)
     cheap = start is None and problem.method == "descent" and problem.process.allowed.size <= _SMALL_TABLE
-    found = _best_run(
-        problem, beta, start, start_noise(problem.process, key, restarts or (4 if cheap else 1))
-    )
-    return choose(jnp.isinf(beta), solve_limit(problem, jnp.isinf(beta)), found) if is_traced(beta) else found
+    noise = start_noise(problem.process, key, restarts or (4 if cheap else 1))
+    if not (convex and is_traced(beta)):
+        return _best_run(problem, beta, start, noise, as_setting(needed, bool))
+    found = _best_run(problem, beta, start, noise, needed & jnp.isfinite(beta))
+    return choose(jnp.isinf(beta), solve_limit(problem, needed & jnp.isinf(beta)), found)
+
+
+def solve_at_infinity(problem: Problem, key: PRNGKeyArray | None, needed: ArrayLike = True) -> Outcome[Point]:
+    """The least information among optimal policies."""
+    if problem.weighting == "fixed":
+        return solve_limit(problem, needed)
+    return solve(problem, as_setting(np.inf, problem.alpha.dtype), key=key, needed=needed)
 
 
 @jit
-def _best_run(problem: Problem, beta: Array, start: Array | None, noise: Array) -> Outcome[Point]:
+def _best_run(
+    problem: Problem, beta: Array, start: Array | None, noise: Array, needed: Array
+) -> Outcome[Point]:
     problem, beta, start = detach((problem, beta, start))
     objective = problem.objective(beta)
 
@@ -43,7 +59,7 @@ def _best_run(problem: Problem, beta: Array, start: Array | None, noise: Array) 
         logits = cold_start(problem, objective, noise[restart])
         if start is not None:
             logits = jnp.where(restart == 0, warm_start(objective, start), logits)
-        return run(problem, objective, logits, jnp.isfinite(beta))
+        return run(problem, objective, logits, needed)
 
     def keep_better(restart: Array, best: Outcome[Point]) -> Outcome[Point]:
         new = attempt(restart)
@@ -65,7 +81,9 @@ def cold_start(problem: Problem, objective: Objective, noise: Float[Array, "A S 
     """Logits that lean to the optimal actions as far as one visit would justify."""
     if problem.method == "self_consistent":
         return jnp.zeros_like(objective.process.rewards)
-    return objective.beta * objective.process.rewards + jnp.where(objective.beta > 0, noise, 0)
+    # At infinite beta it is the allowed actions that hold the price.
+    priced = (objective.beta > 0) | jnp.any(objective.process.allowed != problem.process.allowed)
+    return objective.beta * objective.process.rewards + jnp.where(priced, noise, 0)
 
 
 def warm_start(objective: Objective, logits: Float[Array, "A S G"]) -> Float[Array, "A S G"]:
