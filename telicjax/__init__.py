@@ -88,6 +88,8 @@ from telicjax.transfer.practice import learn_to_arrive
 from telicjax.worlds.bandit import Bandit
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes
+from telicjax.worlds.families.point_mass import point_mass
+from telicjax.worlds.families.xland import xland_tasks
 from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
 from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.layouts import grid_layouts
@@ -215,6 +217,7 @@ __all__ = [
     "optimal_values",
     "parameter",
     "place_waypoints",
+    "point_mass",
     "policy_complexity",
     "policy_information",
     "policy_log_probs",
@@ -238,4 +241,5 @@ __all__ = [
     "tabulate",
     "telic_distance",
     "telic_progress",
+    "xland_tasks",
 ]

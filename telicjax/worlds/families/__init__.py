@@ -1,0 +1,1 @@
+"""Ready-made `SimulatedTasks`, which no table could hold."""
