@@ -1,5 +1,7 @@
 """telicjax: what a goal costs in information."""
 
+from telicjax.behavior.checks.latents import trial_latents
+from telicjax.behavior.checks.predictions import PredictiveCurves, predictive_curves
 from telicjax.behavior.goals.inference import InferredGoal, infer_goal
 from telicjax.behavior.goals.policies import goal_policy, policy_log_probs
 from telicjax.behavior.goals.trade_off import TradeOffFit, fit_trade_off
@@ -13,7 +15,8 @@ from telicjax.behavior.learners.models import (
     WinStayLoseShift,
     parameter,
 )
-from telicjax.behavior.learners.simulation import simulate_choices
+from telicjax.behavior.learners.rivals import DualRateQLearner, KalmanLearner
+from telicjax.behavior.learners.simulation import replay_task, simulate_choices
 from telicjax.behavior.measures.complexity import PolicyComplexity, policy_complexity
 from telicjax.behavior.measures.estimates import Interval, bootstrap_interval, estimate_information
 from telicjax.behavior.measures.progress import TelicProgress, subject_means, telic_progress
@@ -115,6 +118,7 @@ __all__ = [
     "Categorical",
     "CausalExperiences",
     "Comparison",
+    "DualRateQLearner",
     "EfficiencyCurve",
     "Environment",
     "Episodes",
@@ -128,6 +132,7 @@ __all__ = [
     "InferredGoal",
     "Interval",
     "Joint",
+    "KalmanLearner",
     "LearnedGoal",
     "LearnedPolicy",
     "MLPPolicy",
@@ -143,6 +148,7 @@ __all__ = [
     "Options",
     "PolicyComplexity",
     "PolicyInformation",
+    "PredictiveCurves",
     "Projection",
     "QLearner",
     "Reachability",
@@ -223,6 +229,7 @@ __all__ = [
     "policy_log_probs",
     "policy_values",
     "policy_visits",
+    "predictive_curves",
     "project",
     "reach",
     "reachable_states",
@@ -230,6 +237,7 @@ __all__ = [
     "read_table",
     "recover_parameters",
     "relevant_information",
+    "replay_task",
     "rollout",
     "save_policy",
     "save_results",
@@ -241,5 +249,6 @@ __all__ = [
     "tabulate",
     "telic_distance",
     "telic_progress",
+    "trial_latents",
     "xland_tasks",
 ]

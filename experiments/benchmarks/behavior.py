@@ -20,8 +20,8 @@ def fitting_rows(episodes):
     """Each learner beside the SciPy loop, on two arms and one episode a subject."""
     actions, rewards, mask = map(np.asarray, (episodes.actions, episodes.rewards, episodes.mask))
     subjects = [(a[m], r[m].astype(float)) for a, r, m in zip(actions, rewards, mask, strict=True)]
-    for name, learner in LEARNERS.items():
-        model, loss = learner(), baselines.LOSSES[name]
+    for name, loss in baselines.LOSSES.items():
+        model = LEARNERS[name]()
         ours = measure(lambda model: tx.fit_model(model, episodes, key=KEY), model)
         theirs = measure_once(baselines.fit_each_subject, loss, list(model.bounds.values()), subjects, 10)
         # Both answers are scored by the baseline's likelihood, in float64.

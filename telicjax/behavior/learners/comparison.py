@@ -13,13 +13,16 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from telicjax.behavior.learners.fitting import ModelFit, fit_model
 from telicjax.behavior.learners.likelihood import task_size
 from telicjax.behavior.learners.models import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift
-from telicjax.behavior.learners.simulation import replay_choices
+from telicjax.behavior.learners.rivals import DualRateQLearner, KalmanLearner
+from telicjax.behavior.learners.simulation import Schedule, replay_task
+from telicjax.core.checks import require_key
 from telicjax.core.printing import AbstractSummary
 from telicjax.core.status import Status
 from telicjax.io.tables.cells import Table
 from telicjax.worlds.episodes import Episodes
 
-LEARNERS = {"telic": TelicLearner, "q-learning": QLearner, "win-stay-lose-shift": WinStayLoseShift}
+_SIMPLE = {"telic": TelicLearner, "q-learning": QLearner, "win-stay-lose-shift": WinStayLoseShift}
+LEARNERS = _SIMPLE | {"dual-rate-q": DualRateQLearner, "kalman": KalmanLearner}
 
 
 class Comparison(AbstractSummary):
@@ -96,7 +99,7 @@ def compare_models(
         >>> round(comparison.summary()["bic"].item(), 1)  # 2 log 5 - 2 log-likelihood
         9.1
     """
-    models = {name: learner() for name, learner in LEARNERS.items()} if models is None else models
+    models = {name: learner() for name, learner in _SIMPLE.items()} if models is None else models
     if not isinstance(models, Mapping) or not models:
         raise ValueError('models must map names to learners, as in {"mine": QLearner()}')
     fits = {name: fit_model(one, episodes, key=key, folds=folds, **options) for name, one in models.items()}
@@ -137,17 +140,13 @@ def recover_parameters(
     episodes: Episodes,
     *,
     key: PRNGKeyArray,
-    payoffs: Float[ArrayLike, "*E T A"] | None = None,
+    payoffs: Schedule = None,
+    win_probs: Schedule = None,
     **options: Any,
 ) -> Recovery:
     """Let each subject's fitted model play their own trials again, and fit it to those choices.
 
-    The options are those of `fit_model`.
-
-    Args:
-        payoffs: what every arm would have paid on each trial. By default the arm that the subject chose pays
-            what it did, and any other what it paid on one of its nearest pulls in that episode and state, so
-            that graded rewards, drifts and reversals carry over.
+    `replay_task` explains `payoffs` and `win_probs`, and the other options are those of `fit_model`.
 
     Examples:
         >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
@@ -155,13 +154,28 @@ def recover_parameters(
         >>> round(tx.recover_parameters(fit, episodes, key=jax.random.key(1)).simulated["win_stay"].item(), 2)
         0.75
     """
+    playing, fitting = jax.random.split(require_key(key))
+    task = task_options(fit, episodes, options)
+    replayed = replay_task(playable(fit), episodes, key=playing, payoffs=payoffs, win_probs=win_probs, **task)
+    return Recovery(fit.parameters, refit(fit, replayed, fitting, task | options))
+
+
+def task_options(fit: ModelFit, episodes: Episodes, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that put another call on the scale and the sizes of this fit."""
+    if not isinstance(fit, ModelFit):
+        raise ValueError(f"fit must be the result of fit_model, not a {type(fit).__name__}")
     sizes = task_size(episodes, options.get("n_states"), options.get("n_actions"))
-    playing, fitting = jax.random.split(key)
+    return {"reward_range": fit.reward_range, "n_states": sizes[0], "n_actions": sizes[1]}
+
+
+def playable(fit: ModelFit) -> AbstractLearner:
+    """The fitted learner. A subject with no trials has no estimates, and plays no trials either."""
     bounds = fit.model.bounds
-    # A subject with no trials has no estimates, and plays no trials either.
     known = {name: jnp.nan_to_num(value, nan=bounds[name][0]) for name, value in fit.parameters.items()}
-    model = fit.model.replace(**known)
-    fixed = [name for name in bounds if name not in known]
-    replayed = replay_choices(model, episodes, payoffs, fit.reward_range, sizes, playing)
-    options = {"reward_range": fit.reward_range, "n_states": sizes[0], "n_actions": sizes[1]} | options
-    return Recovery(fit.parameters, fit_model(model, replayed, key=fitting, fixed=fixed, **options))
+    return fit.model.replace(**known)
+
+
+def refit(fit: ModelFit, episodes: Episodes, key: PRNGKeyArray, options: Mapping[str, Any]) -> ModelFit:
+    """The same learner, with the same parameters held, fitted to other choices."""
+    fixed = [name for name in fit.model.bounds if name not in fit.parameters]
+    return fit_model(playable(fit), episodes, key=key, fixed=fixed, **options)

@@ -95,7 +95,7 @@ def trials_of(
 
         message = "reward_range must be a least and a greater reward, with every reward between them"
         valid &= require(covers, reward_range, rewards, actions, subject, message=message)
-    shares, ends = _scaled(rewards, actions, subject, reward_range, subjects)
+    shares, ends = scaled_rewards(rewards, actions, subject, reward_range, subjects)
     return Trials(states, actions, shares if model.unit_rewards else rewards), ends, jnp.asarray(valid)
 
 
@@ -105,7 +105,10 @@ def as_share(rewards: Float[Array, "..."], ends: Float[Array, " 2"]) -> Float[Ar
 
 
 @jit
-def _scaled(rewards: Array, actions: Array, subject: Array, ends: Array | None, subjects: int) -> tuple:
+def scaled_rewards(
+    rewards: Array, actions: Array, subject: Array, ends: Array | None, subjects: int
+) -> tuple:
+    """The rewards as shares, and each subject's two ends, by default as `AbstractLearner` describes."""
     taken = actions >= 0
 
     def least(values: Array, among: Array) -> Array:
@@ -128,8 +131,17 @@ def of_subject(model: AbstractLearner, subject: Int[Array, ""]) -> AbstractLearn
     return model.replace(**{name: value[subject] for name, value in values.items() if jnp.ndim(value)})
 
 
-def run_trials(model: AbstractLearner, trials: Trials, sizes: tuple[int, int], choose: Callable) -> PyTree:
-    """Scan over trials, where `action, reward, output = choose(log_probs, trial)`, and stack the outputs."""
+def run_trials(
+    model: AbstractLearner,
+    trials: Trials,
+    sizes: tuple[int, int],
+    choose: Callable,
+    observe: Callable | None = None,
+) -> PyTree:
+    """Scan over trials, where `action, reward, output = choose(log_probs, trial)`, and stack the outputs.
+
+    `observe` takes the arguments of `update`, and its results are stacked beside the outputs.
+    """
     fresh = jax.tree.map(jnp.asarray, model.initial(*sizes))
 
     def where(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
@@ -140,8 +152,9 @@ def run_trials(model: AbstractLearner, trials: Trials, sizes: tuple[int, int], c
         state = jnp.maximum(trial.states, 0)
         logits = model.logits(memory, state)
         action, reward, output = choose(log_normalize(logits), trial)
-        learned = model.update(memory, state, jnp.maximum(action, 0), reward)
-        return where(action >= 0, learned, memory), output
+        lived = (memory, state, jnp.maximum(action, 0), reward)
+        output = output if observe is None else (output, observe(*lived))
+        return where(action >= 0, model.update(*lived), memory), output
 
     return jax.lax.scan(step, fresh, trials)[1]
 

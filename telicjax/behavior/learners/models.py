@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.checks import as_float
+from telicjax.core.information import non_negative
+from telicjax.core.logspace import xlogy
 
 
 def parameter(default: float, low: float, high: float) -> Any:
@@ -55,6 +57,12 @@ class AbstractLearner(eqx.Module):
     ) -> PyTree:
         """The memory after a trial."""
 
+    def latents(
+        self, memory: PyTree, state: Int[Array, ""], action: Int[Array, ""], reward: Float[Array, ""]
+    ) -> dict[str, Float[Array, "*A"]]:
+        """Optional: what `trial_latents` reports before `update`, each a number or one for each action."""
+        return {}
+
     @property
     def bounds(self) -> dict[str, tuple[float, float]]:
         """The range of each parameter, by name."""
@@ -94,17 +102,24 @@ class TelicLearner(AbstractLearner):
         return (jnp.zeros((n_states, n_actions)),) * 3
 
     def logits(self, memory: PyTree, state: Array) -> Array:
-        return _row(memory[0], state)
+        return row_of(memory[0], state)
 
     def update(self, memory: PyTree, state: Array, action: Array, reward: Array) -> PyTree:
-        logits, wins, pulls = (_row(table, state) for table in memory)
+        logits, wins, pulls = (row_of(table, state) for table in memory)
         pulled = jnp.arange(len(logits)) == action
         wins = (1 - self.forgetting) * wins + pulled * reward
         pulls = (1 - self.forgetting) * pulls + pulled
         policy, odds = jax.nn.softmax(logits), (wins + 1) / (pulls + 2)
         rate = jnp.sum(policy * odds)
         logits += self.step_size * (self.aspiration - rate) / (rate * (1 - rate)) * policy * (odds - rate)
-        return jax.tree.map(lambda old, new: _with_row(old, state, new), memory, (logits, wins, pulls))
+        return jax.tree.map(lambda old, new: with_row(old, state, new), memory, (logits, wins, pulls))
+
+    def latents(self, memory: PyTree, state: Array, action: Array, reward: Array) -> dict[str, Array]:
+        logits, wins, pulls = (row_of(table, state) for table in memory)
+        odds = (wins + 1) / (pulls + 2)
+        rate, aim = jnp.sum(jax.nn.softmax(logits) * odds), self.aspiration
+        distance = non_negative(xlogy(aim, aim / rate) + xlogy(1 - aim, (1 - aim) / (1 - rate)))
+        return value_latents(odds, action, reward) | {"win_rate": rate, "telic_distance": distance}
 
 
 class QLearner(AbstractLearner):
@@ -128,12 +143,15 @@ class QLearner(AbstractLearner):
         return jnp.full((n_states, n_actions), 0.5)
 
     def logits(self, memory: PyTree, state: Array) -> Array:
-        return self.inverse_temperature * _row(memory, state)
+        return self.inverse_temperature * row_of(memory, state)
 
     def update(self, memory: PyTree, state: Array, action: Array, reward: Array) -> PyTree:
-        values = _row(memory, state)
+        values = row_of(memory, state)
         pulled = jnp.arange(len(values)) == action
-        return _with_row(memory, state, values + pulled * self.learning_rate * (reward - values))
+        return with_row(memory, state, values + pulled * self.learning_rate * (reward - values))
+
+    def latents(self, memory: PyTree, state: Array, action: Array, reward: Array) -> dict[str, Array]:
+        return value_latents(row_of(memory, state), action, reward)
 
 
 class WinStayLoseShift(AbstractLearner):
@@ -157,20 +175,30 @@ class WinStayLoseShift(AbstractLearner):
         return jnp.full((n_states, n_actions), 1 / n_actions)
 
     def logits(self, memory: PyTree, state: Array) -> Array:
-        return jnp.log(_row(memory, state))
+        return jnp.log(row_of(memory, state))
 
     def update(self, memory: PyTree, state: Array, action: Array, reward: Array) -> PyTree:
         arms = memory.shape[1]
         stay = reward * self.win_stay + (1 - reward) * (1 - self.lose_shift)
         row = jnp.where(jnp.arange(arms) == action, stay, (1 - stay) / max(arms - 1, 1))
-        return _with_row(memory, state, row)
+        return with_row(memory, state, row)
+
+    def latents(self, memory: PyTree, state: Array, action: Array, reward: Array) -> dict[str, Array]:
+        return {"probability": row_of(memory, state)}
 
 
-def _row(table: Float[Array, "S A"], state: Array) -> Float[Array, " A"]:
+def value_latents(values: Float[Array, " A"], action: Array, reward: Array) -> dict[str, Array]:
+    """The latent quantities of any learner that expects a reward of each action."""
+    return {"value": values, "chosen_value": values[action], "prediction_error": reward - values[action]}
+
+
+def row_of(table: Float[Array, "S A"], state: Array) -> Float[Array, " A"]:
+    """One state's row."""
     return table[0] if len(table) == 1 else table[state]
 
 
-def _with_row(table: Float[Array, "S A"], state: Array, row: Float[Array, " A"]) -> Float[Array, "S A"]:
+def with_row(table: Float[Array, "S A"], state: Array, row: Float[Array, " A"]) -> Float[Array, "S A"]:
+    """The table with one state's row replaced."""
     # A select fuses with its neighbours in a batch, where an indexed update would be a scatter.
     if len(table) == 1:
         return row[None]

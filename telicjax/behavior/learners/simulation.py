@@ -3,12 +3,22 @@
 import dataclasses
 from types import ModuleType
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.behavior.learners.likelihood import Trials, as_share, of_subject, require_parameters, run_trials
+from telicjax.behavior.learners.likelihood import (
+    Trials,
+    as_share,
+    of_subject,
+    require_parameters,
+    run_trials,
+    scaled_rewards,
+    task_size,
+    trials_of,
+)
 from telicjax.behavior.learners.models import AbstractLearner
 from telicjax.behavior.learners.traced import as_traced
 from telicjax.core.checks import (
@@ -20,6 +30,7 @@ from telicjax.core.checks import (
     require_key,
     require_shape,
     require_within,
+    shape_of,
 )
 from telicjax.core.random import draw
 from telicjax.core.sharding import jit
@@ -28,6 +39,9 @@ from telicjax.worlds.episodes import Episodes
 # An arm that was not chosen pays as on one of this many pulls: few enough to follow a reversal, and enough
 # that the loss which made the subject leave it does not decide.
 _NEAREST = 6
+
+Schedule = Float[ArrayLike, "*E T A"] | None
+"""A number for each arm on each trial, for all episodes or for each."""
 
 
 def simulate_choices(
@@ -77,31 +91,102 @@ def simulate_choices(
     return _as_episodes(design, played, valid, (states, arms))
 
 
-def replay_choices(
+class Task(eqx.Module):
+    """The trials that subjects met, with what every arm would have paid, or its chance to, where known."""
+
+    trials: Trials
+    subject: Int[Array, " E"]
+    payoffs: Float[Array, "E T A"] | None
+    win_probs: Float[Array, "E T A"] | None
+    ends: Float[Array, "subjects 2"]
+    valid: Valid
+    sizes: tuple[int, int] = eqx.field(static=True)
+    unit_rewards: bool = eqx.field(static=True)
+
+
+def replay_task(
     model: AbstractLearner,
     episodes: Episodes,
-    payoffs: ArrayLike | None,
-    ends: Array,
-    sizes: tuple[int, int],
-    key: Array,
+    *,
+    key: PRNGKeyArray,
+    payoffs: Schedule = None,
+    win_probs: Schedule = None,
+    reward_range: Float[ArrayLike, "*subjects 2"] | None = None,
+    n_states: int | None = None,
+    n_actions: int | None = None,
 ) -> Episodes:
-    """Let the model play the episodes' trials again, given each subject's range; see `recover_parameters`."""
-    valid = require_parameters(model, episodes.n_subjects)
-    if payoffs is not None:
-        shape = (*episodes.states.shape, sizes[1])
-        require_shape("payoffs", payoffs, shape[1:], shape)
-        payoffs = jnp.broadcast_to(as_float(payoffs).astype(ends.dtype), shape)
+    """Let the model make its own choices on the trials that the subjects answered.
 
-        def covered(_: ModuleType, payoffs: Array, ends: Array, mask: Array) -> Array:
-            return ~mask | ((ends[:, :1] <= payoffs.min(-1)) & (payoffs.max(-1) <= ends[:, 1:]))
+    By default the arm that the subject chose pays what it did, and any other what it paid on one of its
+    nearest pulls in that episode and state, so that graded rewards, drifts and reversals carry over. Episodes
+    without rewards are a task yet to be run, and need `payoffs` or `win_probs`. `fit_model` explains the
+    other options.
 
-        message = (
-            "payoffs holds NaN or a reward outside fit.reward_range; give fit_model the task's reward_range"
-        )
-        valid &= require(covered, payoffs, ends[episodes.subject], episodes.mask, message=message)
-    learner, scales = as_traced(model, sizes), ends if model.unit_rewards else None
-    played = _replay(learner, Trials.of(episodes), episodes.subject, payoffs, scales, sizes, key)
-    return _as_episodes(episodes, played, valid, sizes)
+    Args:
+        model: each of its parameters is one number, or one for each subject.
+        payoffs: what every arm would have paid on each trial.
+        win_probs: or its chance to pay the top of the subject's `reward_range` and not the bottom.
+
+    Examples:
+        >>> design = tx.Episodes(None, [[0, 0, 0]])
+        >>> payoffs = [[10, 10], [25, 25], [40, 40]]  # both arms drift upward
+        >>> tx.replay_task(tx.QLearner(), design, key=jax.random.key(0), payoffs=payoffs).rewards.tolist()
+        [[10.0, 25.0, 40.0]]
+    """
+    task = task_of(model, episodes, payoffs, win_probs, reward_range, n_states, n_actions)
+    played = play_task(as_traced(model, task.sizes), task, require_key(key))
+    return _as_episodes(episodes, played, task.valid, task.sizes)
+
+
+def task_of(
+    model: AbstractLearner,
+    episodes: Episodes,
+    payoffs: Schedule,
+    win_probs: Schedule,
+    reward_range: ArrayLike | None,
+    n_states: int | None,
+    n_actions: int | None,
+) -> Task:
+    """The arguments of `replay_task`, checked."""
+    if payoffs is not None and win_probs is not None:
+        raise ValueError("give payoffs or win_probs, not both")
+    name, given = ("payoffs", payoffs) if win_probs is None else ("win_probs", win_probs)
+    if given is not None and isinstance(episodes, Episodes):
+        shape = episodes.states.shape
+        require_shape(name, given, (shape[1], "A"), (*shape, "A"))
+        given = jnp.broadcast_to(as_float(given), (*shape, shape_of(given)[-1]))
+        if episodes.rewards is None:
+            n_actions = n_actions or given.shape[-1]
+            episodes, reward_range = _as_if_run(episodes, None if payoffs is None else given, reward_range)
+    sizes = task_size(episodes, n_states, n_actions)
+    _, ends, checked = trials_of(model, episodes, reward_range)
+    valid = checked if is_traced(checked) else True
+    if given is not None:
+        require_shape(name, given, (*episodes.states.shape, sizes[1]))
+        given = jnp.where(episodes.mask[..., None], jnp.asarray(given, ends.dtype), 0)
+
+        def covered(_: ModuleType, values: Array, ends: Array, mask: Array) -> Array:
+            return ~mask | ((ends[:, :1] <= values.min(-1)) & (values.max(-1) <= ends[:, 1:]))
+
+        if payoffs is None:
+            valid &= require_within(name, given, 0, 1)
+        else:
+            message = "payoffs holds NaN or a reward outside the fit's range; give the task's reward_range"
+            valid &= require(covered, given, ends[episodes.subject], episodes.mask, message=message)
+    schedules = (None, given) if payoffs is None else (given, None)
+    return Task(Trials.of(episodes), episodes.subject, *schedules, ends, valid, sizes, model.unit_rewards)
+
+
+def _as_if_run(design: Episodes, payoffs: Array | None, ends: ArrayLike | None) -> tuple[Episodes, ArrayLike]:
+    """A design with the least reward on every trial, and a range that holds its payoffs."""
+    actions = jnp.where(design.states >= 0, 0, -1) if design.actions is None else design.actions
+    if ends is None and payoffs is not None:
+        pulls = jnp.repeat(actions, payoffs.shape[-1], axis=1)
+        ends = scaled_rewards(payoffs.reshape(pulls.shape), pulls, design.subject, None, design.n_subjects)[1]
+    ends = as_float([0, 1] if ends is None else ends)
+    require_shape("reward_range", ends, (2,), (design.n_subjects, 2))
+    least = jnp.broadcast_to(ends, (design.n_subjects, 2))[design.subject, :1]
+    return dataclasses.replace(design, actions=actions, rewards=jnp.broadcast_to(least, actions.shape)), ends
 
 
 def _refuse_schedule(shape: tuple[int, ...], design: Episodes | int, trials: int) -> None:
@@ -162,21 +247,20 @@ def _simulate(
 
 
 @jit
-def _replay(
-    model: AbstractLearner,
-    observed: Trials,
-    subject: Array,
-    payoffs: Array | None,
-    ends: Array | None,
-    sizes: tuple[int, int],
-    key: Array,
-) -> tuple:
-    def episode(trials: Trials, who: Array, payoffs: Array | None, draws: Array) -> tuple:
-        payoffs = _resampled(trials, draws[:, 1:], sizes) if payoffs is None else payoffs
-        learner, scale = of_subject(model, who), None if ends is None else ends[who]
-        return _play(learner, trials.states, trials.actions >= 0, draws[:, 0], payoffs, scale, sizes[0])
+def play_task(model: AbstractLearner, task: Task, key: PRNGKeyArray) -> tuple[Array, Array]:
+    """The choices and rewards of every episode."""
 
-    return jax.vmap(episode)(observed, subject, payoffs, jax.random.uniform(key, (*observed.states.shape, 2)))
+    def episode(trials: Trials, who: Array, payoffs: Array | None, odds: Array | None, draws: Array) -> tuple:
+        learner, ends = of_subject(model, who), task.ends[who]
+        if odds is not None:
+            payoffs = jnp.where(draws[:, 1:] < odds, ends[1], ends[0])
+        elif payoffs is None:
+            payoffs = _resampled(trials, draws[:, 1:], task.sizes)
+        scale = ends if task.unit_rewards else None
+        return _play(learner, trials.states, trials.actions >= 0, draws[:, 0], payoffs, scale, task.sizes[0])
+
+    draws = jax.random.uniform(key, (*task.trials.states.shape, 2))
+    return jax.vmap(episode)(task.trials, task.subject, task.payoffs, task.win_probs, draws)
 
 
 def _resampled(trials: Trials, draws: Float[Array, "T 1"], sizes: tuple[int, int]) -> Float[Array, "T A"]:

@@ -1,5 +1,7 @@
 """A user's learner as it behaves today, so that nothing which its methods read goes stale."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,10 +13,10 @@ from telicjax.core.tracing import Traced, is_users, traced
 
 
 class _TracedLearner(AbstractLearner):
-    """The three methods, each of which takes the parameters' values first."""
+    """The methods, each of which takes the parameters' values first."""
 
     _values: dict[str, Array]
-    _methods: tuple[Traced, Traced, Traced]
+    _methods: tuple[Traced, ...]
     _bounds: tuple = eqx.field(static=True)
 
     @property
@@ -35,20 +37,39 @@ class _TracedLearner(AbstractLearner):
     def update(self, memory: PyTree, state: Array, action: Array, reward: Array) -> PyTree:
         return self._methods[2](self._values, memory, state, action, reward)
 
+    def latents(self, memory: PyTree, state: Array, action: Array, reward: Array) -> dict[str, Array]:
+        return self._methods[3](self._values, memory, state, action, reward)
 
-def as_traced(model: AbstractLearner, sizes: tuple[int, int]) -> AbstractLearner:
-    """The learner to pass to a `jit`, for a task with these numbers of states and actions."""
+
+def as_traced(model: AbstractLearner, sizes: tuple[int, int], *, latents: bool = False) -> AbstractLearner:
+    """The learner to pass to a `jit`, for a task with these numbers of states and actions.
+
+    Its `latents` are traced only on request, so that a slip in them never stops a fit.
+    """
     if not is_users(model):
         return model
     number, code = jax.ShapeDtypeStruct((), jnp.result_type(float)), jax.ShapeDtypeStruct((), jnp.int32)
-    one = dict.fromkeys(model.bounds, number)
+    one, owner = dict.fromkeys(model.bounds, number), type(model).__name__
 
-    def method(name: str, *examples: PyTree) -> Traced:
-        return traced(lambda values, *args: getattr(model.replace(**values), name)(*args), one, *examples)
+    def method(name: str, *examples: PyTree, after: Callable = lambda result: result) -> Traced:
+        def call(values: dict[str, Array], *args: PyTree) -> PyTree:
+            return after(getattr(model.replace(**values), name)(*args))
 
-    initial = traced(lambda values: jax.tree.map(jnp.asarray, model.replace(**values).initial(*sizes)), one)
+        return traced(call, one, *examples, name=f"{owner}.{name}")
+
+    def as_arrays(tree: PyTree) -> PyTree:
+        return jax.tree.map(jnp.asarray, tree)
+
+    initial = method("initial", *sizes, after=as_arrays)
     logits = method("logits", initial.output, code)
-    require_shape(f"the result of {type(model).__name__}.logits", logits.output, sizes[1:])
-    update = method("update", initial.output, code, code, number)
+    require_shape(f"the result of {owner}.logits", logits.output, sizes[1:])
+    lived = (initial.output, code, code, number)
+    methods = (initial, logits, method("update", *lived))
+    if latents:
+        methods += (method("latents", *lived, after=as_arrays),)
+        if not isinstance(found := methods[3].output, dict):
+            raise ValueError(f"{owner}.latents must return a dict of arrays by name")
+        for name, value in found.items():
+            require_shape(f"{name!r} in {owner}.latents", value, (), sizes[1:])
     values = {name: as_float(getattr(model, name)) for name in model.bounds}
-    return _TracedLearner(values, (initial, logits, update), tuple(model.bounds.items()))
+    return _TracedLearner(values, methods, tuple(model.bounds.items()))

@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import telicjax as tx
-from telicjax.behavior.learners.simulation import replay_choices
 
 KEY = jax.random.key(0)
 REVERSAL = np.repeat([[0.9, 0.1], [0.1, 0.9]], 100, 0)
@@ -116,11 +115,11 @@ def test_a_replay_keeps_graded_rewards_and_reversals_in_each_state(dtype):
         states, actions, rewards=means + random.normal(size=means.shape), subject=range(20)
     )
     ends, model = jnp.tile(jnp.array([0.0, 100]), (20, 1)), tx.QLearner(0.5, 5.0)
-    replay = jax.tree.map(np.asarray, replay_choices(model, episodes, None, ends, (2, 2), KEY))
+    replay = jax.tree.map(np.asarray, tx.replay_task(model, episodes, key=KEY, reward_range=ends))
     due = 100 * REVERSAL[np.arange(200), replay.actions ^ states]
     assert all(map(np.all, map(np.isin, replay.rewards, np.asarray(episodes.rewards))))
     assert np.mean(np.abs(replay.rewards - due) < 5) > 0.95 and due.mean() > 75
-    exact = replay_choices(model, episodes, 100 * REVERSAL, ends, (2, 2), KEY)
+    exact = tx.replay_task(model, episodes, key=KEY, payoffs=100 * REVERSAL, reward_range=ends)
     assert_allclose(exact.rewards, 100 * REVERSAL[np.arange(200), np.asarray(exact.actions)], 1e-6)
 
 
