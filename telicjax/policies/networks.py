@@ -131,6 +131,12 @@ class Layer(eqx.Module):
         )
         self.bias = jnp.zeros(outputs)
 
+    def with_rows(self, indexed: Sequence[bool], spread: float) -> "Layer":
+        """A new layer, with entries of this standard deviation in the rows of the parts that are indices."""
+        pairs = zip(self.weights, indexed, strict=True)
+        weights = tuple(part * (spread * math.sqrt(len(part))) if index else part for part, index in pairs)
+        return eqx.tree_at(lambda layer: layer.weights, self, weights)
+
     def __call__(self, value: PyTree) -> Float[Array, " outputs"]:
         parts, total = [jnp.asarray(part) for part in jax.tree.leaves(value)], self.bias
         found = f"the observation has parts of shapes {[part.shape for part in parts]}"

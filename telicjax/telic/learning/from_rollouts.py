@@ -14,6 +14,7 @@ from telicjax.core.status import RUNNING
 from telicjax.numerics.training import Optimizer
 from telicjax.policies.rollouts import World
 from telicjax.telic.experiences.sampled import Features
+from telicjax.telic.learning.actor_critic.bounds import Bounds
 from telicjax.telic.learning.actor_critic.learner import ENVIRONMENTS, Problem
 from telicjax.telic.learning.actor_critic.loop import Checkpoint, Judge, Run, advance, prepare
 from telicjax.telic.learning.actor_critic.readers import reader_of
@@ -113,8 +114,8 @@ def learn_from_rollouts(
         None, policy, env, features, horizon, ENVIRONMENTS if n_samples is None else n_samples, progress
     )
     updates = None if optimizer is None else Optimizer(optimizer, setting.parameters)
-    world = setting.world, reader_of(setting, features), setting.horizon, state, setting.n_samples
-    problem = Problem(setting.parameters, setting.build, *world, nearest, updates)
+    world = setting.world, reader_of(setting, features), setting.horizon, setting.n_samples
+    problem = Problem(setting.parameters, setting.build, *world, Bounds(state, nearest), updates)
     judge = Judge(setting.features, int(test_episodes), None if tolerance is None else as_setting(tolerance))
 
     def result(run: Run) -> TrainedPolicy:

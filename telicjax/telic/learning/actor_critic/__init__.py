@@ -1,1 +1,1 @@
-"""The actor-critic behind `learn_from_rollouts`: collect steps, find their advantages, tilt the policy."""
+"""The one actor-critic: collect steps, find their advantages, tilt the policy toward an aim."""

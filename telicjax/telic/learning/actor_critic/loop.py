@@ -13,6 +13,7 @@ from telicjax.core.status import RUNNING, Status, verdict
 from telicjax.numerics.loop import converge, when
 from telicjax.policies.scores import replay
 from telicjax.telic.experiences.sampled import SampledExperiences
+from telicjax.telic.learning.actor_critic.bounds import Bounds, Pursuit
 from telicjax.telic.learning.actor_critic.estimate import shortfall
 from telicjax.telic.learning.actor_critic.learner import SEGMENT, Learner, Problem, cast_like, start, update
 from telicjax.telic.learning.evidence import RESOLUTION, Evidence, examine
@@ -37,7 +38,7 @@ class Checkpoint(NamedTuple):
         test_steps: the environment steps that they have used.
     """
 
-    learner: Learner
+    learner: Learner[Pursuit]
     evidence: Evidence
     state: TelicState
     due: Int[Array, ""]
@@ -73,10 +74,10 @@ class Run(NamedTuple):
 
 
 @jit
-def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PRNGKeyArray) -> Run:
+def prepare(problem: Problem[Bounds], checkpoint: Checkpoint | None, steps: int, key: PRNGKeyArray) -> Run:
     """A run of up to `steps` updates, from the start or from a checkpoint."""
     learner = start(problem, jax.random.fold_in(threefry_key(key), 0))
-    dtype, state = learner.dtype, problem.state
+    dtype, state = learner.dtype, problem.aim.state
     new = Checkpoint(learner, Evidence.none(state, dtype), state, jnp.int32(0), jnp.zeros((), dtype))
     if checkpoint is not None:
         if list(map(jnp.shape, jax.tree.leaves(checkpoint))) != list(map(jnp.shape, jax.tree.leaves(new))):
@@ -98,7 +99,7 @@ def prepare(problem: Problem, checkpoint: Checkpoint | None, steps: int, key: PR
 
 
 @jit
-def advance(problem: Problem, judge: Judge, run: Run, updates: ArrayLike, key: PRNGKeyArray) -> Run:
+def advance(problem: Problem[Bounds], judge: Judge, run: Run, updates: ArrayLike, key: PRNGKeyArray) -> Run:
     """The run after this many more updates, or at its end."""
     steps, key = len(run.means), threefry_key(key)
     training_key, testing_key = jax.random.fold_in(key, 1), jax.random.fold_in(key, 2)
@@ -109,7 +110,7 @@ def advance(problem: Problem, judge: Judge, run: Run, updates: ArrayLike, key: P
             left = 1 - run.taken.astype(learner.dtype) / steps
             learner, valid = update(problem, learner, left, jax.random.fold_in(training_key, learner.updates))
             means = run.means.at[run.taken].set(
-                jnp.where(learner.estimate.weight > 0, learner.estimate.mean, jnp.nan)
+                jnp.where(learner.course.estimate.weight > 0, learner.course.estimate.mean, jnp.nan)
             )
             run = run._replace(
                 checkpoint=run.checkpoint._replace(learner=learner), means=means, taken=run.taken + 1
@@ -126,14 +127,16 @@ def advance(problem: Problem, judge: Judge, run: Run, updates: ArrayLike, key: P
     return converge(trip, run, max_steps=updates, valid=run.status == RUNNING, vectorized=True).state
 
 
-def _promising(problem: Problem, judge: Judge, learner: Learner) -> Array:
+def _promising(problem: Problem[Bounds], judge: Judge, learner: Learner[Pursuit]) -> Array:
     """The nearest policy is not the first one inside, so that is tested only at the end."""
-    estimate, allowed = learner.estimate, RESOLUTION if judge.tolerance is None else judge.tolerance
-    gap = shortfall(estimate.mean, problem.state.lower, problem.state.upper)
-    return (not problem.nearest) & (estimate.weight > 0) & jnp.all(gap**2 <= 2 * allowed * estimate.variance)
+    estimate, allowed = learner.course.estimate, RESOLUTION if judge.tolerance is None else judge.tolerance
+    gap = shortfall(estimate.mean, problem.aim.state.lower, problem.aim.state.upper)
+    return (
+        (not problem.aim.nearest) & (estimate.weight > 0) & jnp.all(gap**2 <= 2 * allowed * estimate.variance)
+    )
 
 
-def _tested(problem: Problem, judge: Judge, run: Run, key: PRNGKeyArray) -> Run:
+def _tested(problem: Problem[Bounds], judge: Judge, run: Run, key: PRNGKeyArray) -> Run:
     (learner, evidence, state, _, used), horizon = run.checkpoint, problem.horizon
     policy = problem.build(problem.policy(learner.parameters))
     size = min(max(_BATCH_STEPS // horizon, _BATCH_SIZES[0]), _BATCH_SIZES[1], judge.episodes)
@@ -160,7 +163,7 @@ def _tested(problem: Problem, judge: Judge, run: Run, key: PRNGKeyArray) -> Run:
         steps=int(len(run.means) * worth),
         key=rest,
         episodes=judge.episodes,
-        on_edge=problem.nearest,
+        on_edge=problem.aim.nearest,
     )
     policies = [policy, problem.build(problem.first)]
     costs = replay(lambda _, ours, theirs: ours.divergence(theirs), policies, batch.env, batch.rollouts)

@@ -71,6 +71,7 @@ class TrainedPolicy(LearnedPolicy):
 def report(problem: Problem, run: Run) -> TrainedPolicy:
     """The result so far, whose policy is only the parameters."""
     (learner, evidence, state, _, test_steps), steps = run.checkpoint, len(run.means)
+    estimate = learner.course.estimate
     places = jnp.minimum(jnp.arange(steps + 1), run.taken)
     means, updates = run.means[jnp.maximum(places[1:] - 1, 0)], learner.updates - run.taken + places[1:]
     status = jnp.where(run.status == RUNNING, Status.STEP_LIMIT, run.status)
@@ -81,10 +82,10 @@ def report(problem: Problem, run: Run) -> TrainedPolicy:
     )
     before, after = (jnp.mean(gaps, 0, where=(quarter == i)[:, None]) for i in (2, 3))
     # A gap that is within the noise of a few hundred episodes is no sign of a limit.
-    wide = after > 0.1 * jnp.sqrt(learner.estimate.variance)
+    wide = after > 0.1 * jnp.sqrt(estimate.variance)
     stalled = (steps >= _LEAST_UPDATES) & wide.any() & jnp.all(~wide | (after >= (1 - _LEAST_GAIN) * before))
-    short = shortfall(learner.estimate.mean, state.lower, state.upper) != 0
-    unseen = (learner.estimate.weight > 0) & jnp.any(short & ~learner.estimate.varied)
+    short = shortfall(estimate.mean, state.lower, state.upper) != 0
+    unseen = (estimate.weight > 0) & jnp.any(short & ~estimate.varied)
     failure = jnp.where(unseen, Status.TOO_FEW_SAMPLES, jnp.where(stalled, Status.NO_PROGRESS, status))
     status = jnp.where(run.status == Status.STEP_LIMIT, failure, status).astype(jnp.int32)
 
@@ -93,9 +94,7 @@ def report(problem: Problem, run: Run) -> TrainedPolicy:
     bound, *divergence = (
         jnp.where(tested, x, jnp.nan) for x in (evidence.bound, sample.divergence, sample.divergence_error)
     )
-    moments = jnp.where(
-        tested, sample.moments, jnp.where(learner.estimate.weight > 0, learner.estimate.mean, jnp.nan)
-    )
+    moments = jnp.where(tested, sample.moments, jnp.where(estimate.weight > 0, estimate.mean, jnp.nan))
     return TrainedPolicy(
         status,
         bound,

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.numerics.linear.dense import matmul
+from telicjax.numerics.loop import choose
 from telicjax.policies.acting import AbstractConditionedPolicy
 from telicjax.policies.networks import Layer, MLPPolicy, RecurrentPolicy
 from telicjax.policies.tabular import TabularPolicy
@@ -98,6 +99,11 @@ class Standard(NamedTuple):
             weights[i] = weights[i] / scale[:, None] * (min(1, _WIDTH / len(mean)) ** 0.5 if shrink else 1)
             bias = bias - matmul(mean, weights[i])
         return _with_first(tree, weights, bias)
+
+    def adopted(self, tree: PyTree) -> PyTree:
+        """A network that has never learned has no biases, and weights drawn for inputs of unit size."""
+        layer = first_layer(tree)
+        return tree if layer is None else choose(layer.bias.any(), tree, self.folded(tree))
 
     def pulled_back(self, gradient: PyTree) -> PyTree:
         """A gradient in the weights for raw observations, as that in the weights for normalized ones."""

@@ -16,7 +16,7 @@ from telicjax.telic.learning.actor_critic.collection import Segment
 from telicjax.telic.learning.actor_critic.critic import Critic, predict
 from telicjax.telic.learning.actor_critic.scaling import Adam
 
-EPOCHS, MINIBATCHES = 4, 4
+MINIBATCHES = 4
 # Only a guard against overflow: no step is meant to come near it.
 _MOST_LOG_RATIO = 3.0
 
@@ -27,7 +27,7 @@ def fit_critic(
     optimizer: Adam,
     inputs: PyTree,
     targets: Float[Array, "L N H"],
-    epochs: ArrayLike = EPOCHS,
+    epochs: ArrayLike,
 ) -> tuple[Critic, PyTree]:
     """The critic and its optimizer's memory, after passes of least squares."""
 
@@ -47,7 +47,7 @@ def fit_policy(
     segment: Segment,
     tilt: Float[Array, "L N"],
     pull: ArrayLike,
-    epochs: ArrayLike = EPOCHS,
+    epochs: ArrayLike,
 ) -> tuple[PyTree, PyTree]:
     """Move toward `π ∝ π_old^(1 - pull) π_0^pull exp(E[tilt | s, a])`, for the segment's two `choices`.
 
@@ -90,6 +90,23 @@ def fit_policy(
     parts = max(n for n in range(1, MINIBATCHES + 1) if tilt.shape[1] % n == 0)
     batches = jax.tree.map(lambda leaf: leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:]), lanes)
     return _descend(of_lanes, parameters, memory, optimizer, batches, epochs)
+
+
+def fit_default(
+    build: Callable[[PyTree], AbstractPolicy],
+    parameters: PyTree,
+    memory: PyTree,
+    optimizer: Adam,
+    steps: tuple[PyTree, Distribution, Float[Array, "L N"]],
+    epochs: ArrayLike,
+) -> tuple[PyTree, PyTree]:
+    """Lower `Σ w KL(π || default)` over steps, each an observation, the choice `π` and a weight `w`."""
+
+    def loss(parameters: PyTree, batch: tuple) -> Array:
+        default = build(parameters)
+        return jax.vmap(lambda seen, choice, weight: weight * choice.divergence(default(seen)))(*batch).mean()
+
+    return _descend(loss, parameters, memory, optimizer, _by_step(steps), epochs)
 
 
 def _by_step(steps: PyTree) -> PyTree:
