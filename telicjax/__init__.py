@@ -42,6 +42,8 @@ from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.goal_transitions import GoalTransitions, goal_transitions, subgoals
 from telicjax.relevance.inverse import best_utility, least_information
+from telicjax.relevance.learned.learning import learn_relevant_information
+from telicjax.relevance.learned.result import LearnedInformation
 from telicjax.relevance.measures import (
     PolicyInformation,
     lagrangian,
@@ -134,6 +136,7 @@ __all__ = [
     "Joint",
     "KalmanLearner",
     "LearnedGoal",
+    "LearnedInformation",
     "LearnedPolicy",
     "MLPPolicy",
     "MappedExperiences",
@@ -210,6 +213,7 @@ __all__ = [
     "learn_from_rollouts",
     "learn_goal",
     "learn_policy",
+    "learn_relevant_information",
     "learn_to_arrive",
     "least_information",
     "load_policy",

@@ -1,0 +1,1 @@
+"""Relevant information from samples: a goal-conditioned network and its defaults, by the actor-critic."""
