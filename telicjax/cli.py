@@ -66,6 +66,46 @@ def run(
         _show(results, out or default_folder(study))
 
 
+def sweep(
+    function: Annotated[str, tyro.conf.Positional],
+    axis: Annotated[
+        tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="NAME=VALUES")
+    ] = (),
+    seeds: int | None = None,
+    seed: int | None = None,
+    whole: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None,
+    out: Annotated[Path | None, tyro.conf.arg(metavar="DIR")] = None,
+    trust_folder: bool = False,
+    coordinator: Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT")] = None,
+    processes: int | None = None,
+    process: int | None = None,
+) -> None:
+    """Run your function over a grid and write a report. Only points that the folder lacks are computed.
+
+    Args:
+        function: FILE.py:FUNCTION, or a TOML file that names one.
+        axis: an argument's values, such as beta=0.1,1,inf or epsilon=0.01:0.5:20 or beta=0.01:10:16:log.
+        seeds: how often to repeat each point, for a function that takes `key` or `seed`.
+        seed: what every point's key derives from; by default 0.
+        whole: an axis that the function gets all at once.
+        out: the results folder; by default results/FUNCTION, or named after the TOML file.
+        trust_folder: take your word that the folder holds this function, where no hash can show it.
+        coordinator: with several hosts, the address of process 0. Under Slurm it is found by itself.
+        processes: with several hosts, how many processes there are.
+        process: with several hosts, which one this is, from 0.
+    """
+    join_hosts(coordinator, processes, process)
+    _cache_compilations()
+    from telicjax.studies.runtime.runner import default_folder
+    from telicjax.studies.runtime.user_sweep import load_sweep, run_sweep
+
+    axes = [text for group in axis for text in group]
+    config = load_sweep(function, axes, seeds=seeds, seed=seed, whole=whole)
+    folder = out or default_folder(function.rpartition(":")[2])
+    if (results := run_sweep(config, folder, trust_folder=trust_folder)) is not None:
+        _show(results, folder)
+
+
 def report(folder: Annotated[Path, tyro.conf.Positional]) -> None:
     """Redraw a results folder's tables, figures and report.html without computing anything.
 
@@ -82,7 +122,7 @@ def main(arguments: list[str] | None = None) -> None:
     if (sys.argv[1:] if arguments is None else arguments) == ["--version"]:
         print(provenance()["versions"])
         return
-    commands = {"list": list_studies, "run": run, "report": report}
+    commands = {"list": list_studies, "run": run, "sweep": sweep, "report": report}
     try:
         tyro.extras.subcommand_cli_from_dict(
             commands,
@@ -102,9 +142,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _show(results: "xr.Dataset", folder: Path) -> None:
-    from telicjax.studies.runtime.config import study_module
+    from telicjax.studies.runtime.report import reporter
 
-    lines = study_module(results.attrs["study"]).summary(results)
+    lines = reporter(results).summary(results)
     print(*lines, f"Report: {folder / 'report.html'}", sep="\n")
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
@@ -16,11 +17,11 @@ from telicjax.core.status import Status
 from telicjax.io.results import provenance, require_storable_names, storable_type
 from telicjax.sweeps import hosts
 from telicjax.sweeps.devices import over_devices, points_per_chunk
-from telicjax.sweeps.grid import Axes, Grid
-from telicjax.sweeps.identity import identify
+from telicjax.sweeps.grid import Axes, Dims, Grid
 from telicjax.sweeps.outputs import named_arrays
 from telicjax.sweeps.program import working_bytes
-from telicjax.sweeps.store import OtherSweepError, Store
+from telicjax.sweeps.records import Judge, OtherSweepError, keyed_by_number
+from telicjax.sweeps.store import Store, read_records
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -34,7 +35,7 @@ def sweep(
     out: str | Path | None = None,
     trust_folder: bool = False,
     whole: str | None = None,
-    dims: Mapping[str, Sequence[str]] | None = None,
+    dims: Dims | None = None,
     memory: float | None = None,
     chunk_size: int | None = None,
     devices: Sequence[object] | None = None,
@@ -45,8 +46,9 @@ def sweep(
     Args:
         function: pure and traceable. It returns an array, a solver's result, or a dict of those.
         axes: the values of each keyword argument.
-        key: if given, `function` also gets `key=`, which depends only on this key and the point's place.
-        out: a folder for finished chunks and `results.nc`. Running again computes only what is missing.
+        key: if given, `function` also gets `key=`, which depends only on this key and the point's values.
+        out: a folder for finished chunks and `results.nc`. Running again computes only what is missing,
+            also after values have been added to the axes.
         trust_folder: take your word that the folder holds this function where no hash can show it: after an
             upgrade of telicjax or JAX, or when the function calls back into Python.
         whole: an axis that `function` gets all at once, so that it can warm-start along it. Outputs that
@@ -71,11 +73,19 @@ def sweep(
     if key is not None and "key" in grid.axes:
         raise ValueError('an axis cannot be named "key" when key is given')
 
-    def at(point: Array) -> dict[str, Array]:
-        keys = {} if key is None else {"key": jax.random.fold_in(key, point)}
-        return named_arrays(function(**grid.arguments(point), **keys))
+    @functools.cache
+    def trace(grid: Grid, by_number: bool) -> tuple[Jaxpr, dict[str, jax.ShapeDtypeStruct]]:
+        def at(point: Array) -> dict[str, Array]:
+            derive = jax.random.fold_in if by_number else grid.key_at
+            keys = {} if key is None else {"key": derive(key, point)}
+            return named_arrays(function(**grid.arguments(point), **keys))
 
-    program, shapes = jax.make_jaxpr(at, return_shape=True)(np.int32(0))
+        return jax.make_jaxpr(at, return_shape=True)(np.int32(0))
+
+    folder = Path(out or "")
+    records = {} if out is None else hosts.ask_leader(lambda: read_records(folder, grid)) or {}
+    by_number = keyed_by_number(records, grid)
+    program, shapes = trace(grid, by_number)
     if unknown := dims.keys() - shapes.keys():
         raise ValueError(f"dims names {sorted(unknown)}, but the outputs are {list(shapes)}")
     each = sum(shape.size * shape.dtype.itemsize for shape in shapes.values())
@@ -86,31 +96,13 @@ def sweep(
         require_storable_names(labelled)
     finished = np.zeros(grid.size, bool)
 
-    identity, opaque = {}, None
+    identity, judge = {}, Judge(folder, grid, lambda *how: trace(*how)[0], trust_folder)
     if out is not None or jax.process_count() > 1:
-        function_hash, opaque = identify(program)
-        identity = {"grid_hash": grid.fingerprint(), "function_hash": function_hash}
+        identity = {"grid_hash": grid.fingerprint(), "function_hash": judge.identify(grid, by_number)[0]}
         hosts.require_same_everywhere("the sweep's function or grid", "".join(identity.values()))
-    store = None if out is None else Store(out, identity, opaque, trust_folder)
-
-    def keep(points: np.ndarray, chunk: dict[str, np.ndarray]) -> None:
-        contiguous = points[-1] - points[0] + 1 == len(points)
-        where = slice(points[0], points[-1] + 1) if contiguous else points
-        finished[where] = True
-        for name, value in chunk.items():
-            values[name][where] = value
-
-    def load(store: Store) -> str | None:
-        """Why the folder is refused, if it is, so that every host raises the same error."""
-        try:
-            for points, chunk in store.read(values):
-                keep(points, chunk)
-        except OtherSweepError as error:
-            return str(error)
-        return None
-
+    store = None if out is None else Store(judge, records, identity)
     if store is not None:
-        if refusal := hosts.ask_leader(lambda: load(store)):
+        if refusal := hosts.ask_leader(lambda: _refusal(lambda: store.fill(values, finished, dims))):
             raise OtherSweepError(refusal)
         finished, identity = hosts.share(finished), store.identity
         values = {name: hosts.share(value) if finished.any() else value for name, value in values.items()}
@@ -127,7 +119,9 @@ def sweep(
             outputs = compiled()(np.pad(points, (0, size - len(points)), mode="edge"))
             padded = zip(shapes, outputs, strict=True)
             chunk = {name: np.asarray(value, values[name].dtype)[: len(points)] for name, value in padded}
-            keep(points, chunk)
+            contiguous = points[-1] - points[0] + 1 == len(points)
+            for name, value in chunk.items():
+                values[name][slice(points[0], points[-1] + 1) if contiguous else points] = value
             if store is not None:
                 hosts.on_leader(lambda points=points, chunk=chunk: store.add(points, chunk))
             bar.update(len(points))
@@ -139,6 +133,15 @@ def sweep(
     if failures and shown:
         print(f"the sweep failed at {failures:,} of its points: {causes}", file=sys.stderr)
     return results
+
+
+def _refusal(action: Callable[[], None]) -> str | None:
+    """Why the folder is refused, if it is, so that every host raises the same error."""
+    try:
+        action()
+    except OtherSweepError as error:
+        return str(error)
+    return None
 
 
 def _failures(values: dict[str, np.ndarray]) -> tuple[int, str]:

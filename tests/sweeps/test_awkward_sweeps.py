@@ -43,8 +43,9 @@ def test_chunks_devices_order_and_interruptions_change_nothing(dtype, cases, tmp
                 for lost in sorted(folder.glob("chunks/*.npz"))[:1]:
                     lost.unlink()
         np.testing.assert_array_equal(results["product"].transpose("a", "b"), np.outer(a, b))
-        draws = [jax.random.bits(jax.random.fold_in(key, index), dtype=jnp.uint32) for index in range(12)]
-        np.testing.assert_array_equal(results.draw.values.ravel(), draws)
+        at_once = tx.sweep(point, {"a": a, "b": b}, key=key, **options())
+        np.testing.assert_array_equal(results.draw.transpose("a", "b"), at_once.draw)
+        assert len(np.unique(results.draw)) == 12
         assert results.equals(tx.load_results(folder))
 
 

@@ -23,8 +23,9 @@ def test_a_plain_loop_one_device_and_two_agree():
     one, two = worker.run(devices=jax.devices()[:1], chunk_size=7), worker.run()
     xr.testing.assert_allclose(one, two)
     point = jax.jit(worker.point)
-    for index, (mean, bias) in enumerate(itertools.product(*worker.AXES.values())):
-        expected = point(mean, bias, jax.random.fold_in(jax.random.key(7), index))
+    keys = tx.sweep(lambda key, **_: jax.random.key_data(key), worker.AXES, key=jax.random.key(7)).value
+    for mean, bias in itertools.product(*worker.AXES.values()):
+        expected = point(mean, bias, jax.random.wrap_key_data(keys.sel(mean=mean, bias=bias).values))
         for name, value in expected.items():
             np.testing.assert_allclose(one[name].sel(mean=mean, bias=bias), value)
     assert one.attrs["failures"] == 3 == np.sum(one.status == tx.Status.INFEASIBLE) == np.sum(~one.converged)

@@ -80,16 +80,21 @@ def _nearest(word: str, known: Collection[str]) -> str:
     return f"; the nearest is {close[0]!r}" if close else f"; the choices are {', '.join(known)}"
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, hint: str = "") -> dict[str, Any]:
+    """A config file's content. `hint` ends the message if it is not TOML."""
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path}: a config has at most {_MAX_BYTES:,} bytes")
-    hint = "" if path.suffix.lower() == ".toml" else "; a map goes after --map"
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}{hint}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    hint = "" if path.suffix.lower() == ".toml" else "; a map goes after --map"
+    values = read_toml(path, hint)
     if "study" not in values:
         raise ValueError(f'{path} must say which study it is for, as in study = "tour"{hint}')
     return values

@@ -13,9 +13,11 @@ import xarray as xr
 
 from telicjax.io.results import load_results
 from telicjax.io.swap import locked
+from telicjax.studies.runtime import sweep_report
 from telicjax.studies.runtime.catalog import builtin_studies
 from telicjax.studies.runtime.config import study_module
 from telicjax.studies.runtime.folder import publish, written_files
+from telicjax.studies.runtime.study import Reporter
 
 _SHOWN_ROWS = 40
 _PLOT_STYLE = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "font.size": 10}
@@ -29,11 +31,9 @@ th, td { padding: 0.15rem 0.7rem; border-bottom: 1px solid #ddd; text-align: rig
 
 
 def write_report(source: str | Path) -> xr.Dataset:
-    """Draw a study's stored results again, computing nothing, and return them."""
-    if "study" not in load_results(source).attrs:
-        raise ValueError(
-            f"{source} holds a plain sweep, which has no report; open it with telicjax.load_results"
-        )
+    """Draw a study's or a sweep's stored results again, computing nothing, and return them."""
+    if not {"study", "failures"} & load_results(source).attrs.keys():
+        raise ValueError(f"{source} holds neither a study nor a sweep; open it with telicjax.load_results")
     folder = Path(source) if Path(source).is_dir() else Path(source).parent
     with locked(folder):
         results, written = load_results(source), written_files(folder)
@@ -46,12 +46,17 @@ def write_report(source: str | Path) -> xr.Dataset:
     return results
 
 
+def reporter(results: xr.Dataset) -> Reporter:
+    """The code that presents these results."""
+    return study_module(results.attrs["study"]) if "study" in results.attrs else sweep_report
+
+
 def draw_report(results: xr.Dataset) -> dict[str, bytes]:
     """The content of each table and figure and of report.html, by path within the folder."""
     files = {}
-    name = results.attrs["study"]
-    study = study_module(name)
-    parts = [_tag("h1", f"telicjax: {name}"), _tag("p", builtin_studies()[name]["description"])]
+    name, study = results.attrs.get("study", "sweep"), reporter(results)
+    description = builtin_studies().get(name, {}).get("description", "A function's outputs over a grid")
+    parts = [_tag("h1", f"telicjax: {name}"), _tag("p", description)]
     parts += ["<ul>", *(_tag("li", line) for line in study.summary(results)), "</ul>"]
     with mpl.rc_context(_PLOT_STYLE):  # pyright: ignore[reportArgumentType]
         for title, figure in study.figures(results).items():
@@ -66,7 +71,7 @@ def draw_report(results: xr.Dataset) -> dict[str, bytes]:
         inert = table.rename(columns=_as_text).apply(_column_as_text)
         files[f"tables/{title}.csv"] = inert.to_csv(index=False).encode("utf-8")
         parts += [_tag("h2", f"tables/{title}.csv"), _table(table)]
-    settings = json.loads(results.attrs["config"])
+    settings = json.loads(results.attrs.get("config", "{}"))
     settings |= {key: results.attrs[key] for key in ("versions", "device")}
     shown = pd.DataFrame({"setting": list(settings), "value": list(map(str, settings.values()))})
     parts += [_tag("h2", "Settings"), _table(shown), "</html>"]

@@ -18,8 +18,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 from telicjax.studies.runtime.display import Figures, Tables
 from telicjax.sweeps.grid import Axes
 from telicjax.sweeps.hosts import is_leader
+from telicjax.sweeps.records import OtherSweepError
 from telicjax.sweeps.run import sweep
-from telicjax.sweeps.store import OtherSweepError
 
 File = Annotated[str, msgspec.Meta(extra={"file": True})]
 """A setting that names an input file, or none if empty. Its content is part of the run's identity."""
@@ -81,14 +81,8 @@ class Run:
                 folder = f"{name}-{attempt}"
 
 
-class Study(Protocol):
-    """A study's module. All but `compute` see only the stored results, so a report can be redrawn."""
-
-    Config: type[StudyConfig]
-
-    def compute(self, config: StudyConfig, run: Run) -> xr.Dataset:
-        """The results; bad input raises `ValueError`."""
-        ...
+class Reporter(Protocol):
+    """A module that presents results. It sees only what was stored, so a report can be redrawn."""
 
     def tables(self, results: xr.Dataset) -> Tables:
         """Tables by file name. A named index is written too."""
@@ -100,4 +94,14 @@ class Study(Protocol):
 
     def summary(self, results: xr.Dataset) -> list[str]:
         """A few sentences with the main findings."""
+        ...
+
+
+class Study(Reporter, Protocol):
+    """A study's module."""
+
+    Config: type[StudyConfig]
+
+    def compute(self, config: StudyConfig, run: Run) -> xr.Dataset:
+        """The results; bad input raises `ValueError`."""
         ...
