@@ -28,8 +28,11 @@ def _numbers(results: xr.Dataset) -> xr.Dataset:
 
 def _drawn(results: xr.Dataset) -> list[str]:
     names = list(map(str, _numbers(results)))
-    hidden = _BOOKKEEPING if "status" in names else ()
-    return [name for name in names if name.rpartition("_")[2] not in hidden]
+    if "status" not in names:
+        return names
+    # Of a solver's many fields, those that never change say nothing.
+    names = [name for name in names if name.rpartition("_")[2] not in _BOOKKEEPING]
+    return [name for name in names if np.unique(results[name]).size > 1] or names
 
 
 def tables(results: xr.Dataset) -> Tables:
