@@ -26,15 +26,15 @@ HP = {
     "cspread": 0.5,
     "sight": 30.0,
     "critic": 1e-2,
-    "policy": 5e-3,
-    "default": 5e-2,
+    "policy": 1e-2,
+    "default": 5e-3,
     "strength": 0.7,
     "spread": 0.5,
 }
 WIDTH = 64
 ARCH = [64, 2]
 SPREAD = 0.5
-"""That of an index's row in a new network. Smaller rows leave it linear, and so slow to relate goal to state."""
+"""That of an index's row in a new network. Smaller rows leave it linear, slow to relate goal to state."""
 
 
 class Actor(NamedTuple):
