@@ -3,6 +3,7 @@
 Without --long, those run in float32 alone, and the tests marked `long` are left out.
 """
 
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -14,6 +15,7 @@ import optax
 import pytest
 
 import telicjax as tx
+from telicjax.core import widths
 
 # Parallel workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,6 +31,7 @@ jax.config.update("jax_num_cpu_devices", 2)
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=40, help="random cases in each test marked `awkward`")
     parser.addoption("--long", action="store_true", help="also run the tests marked `long`")
+    parser.addoption("--wide", action="store_true", help="shape all work as for a GPU")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,6 +45,12 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(autouse=True)
+def shape_of_work(request):
+    with widths.forced(wide=True) if request.config.getoption("--wide") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int
 from telicjax.core.arrays import gather
 from telicjax.mdp.process import Process, add_up, sum_actions
 from telicjax.numerics.linear.elimination import factorize, substitute
-from telicjax.numerics.linear.elimination_plan import Plan, elimination_plan
+from telicjax.numerics.linear.elimination_plan import Plan
 from telicjax.numerics.linear.graph import Graph
 from telicjax.numerics.linear.krylov import Operator, stabilized_biconjugate_gradients
+from telicjax.numerics.linear.pattern import Pattern, plan_of
 
 # Up to this many states, an unknown pattern is eliminated as if every state led to every other.
 _DENSE_STATES = 48
@@ -31,7 +32,7 @@ class Links(eqx.Module):
 
     neighbours: Int[Array, "N S"]
     flow: Float[Array, "N A S"]
-    graph: Graph | None = eqx.field(static=True)
+    graph: Pattern | Graph | None
 
     @classmethod
     def of(cls, process: Process) -> Self:
@@ -43,18 +44,19 @@ class Links(eqx.Module):
             apart = flow[:, None] * jnp.eye(actions, dtype=flow.dtype)[None, :, :, None]
             return cls(process.successors.reshape(-1, states), apart.reshape(-1, actions, states), None)
         graph = graph or Graph(np.broadcast_to(own, (states, states)))
-        ordered = jnp.asarray(np.where(graph.neighbours == own[:, None], states, graph.neighbours))
+        ordered = jnp.where(graph.neighbours == own[:, None], states, graph.neighbours)
         slots = jax.vmap(jnp.searchsorted, (0, 2), 2)(ordered, process.successors)
         # A successor outside the pattern means that the environment was swapped after the family was built.
         flow = jnp.where((flow == 0) | (ordered[own[None, None], slots] == process.successors), flow, jnp.nan)
-        merged = jnp.zeros((ordered.shape[1], actions, states), flow.dtype)
-        merged = merged.at[slots, np.arange(actions)[None, :, None], own[None, None]].add(flow, mode="clip")
-        return cls(jnp.asarray(graph.neighbours.T), merged, graph)
 
-    @property
-    def plan(self) -> Plan | None:
-        """The elimination plan, or `None` where evaluation is iterative."""
-        return self.graph and elimination_plan(self.graph)
+        # An outcome at a time, no two terms meet, so a GPU adds them in one order.
+        def merge(merged: Array, outcome: tuple[Array, Array]) -> tuple[Array, None]:
+            places = merged.at[outcome[0], np.arange(actions)[:, None], own[None]]
+            return places.add(outcome[1], mode="clip", unique_indices=True), None
+
+        nothing = jnp.zeros((ordered.shape[1], actions, states), flow.dtype)
+        merged = jax.lax.scan(merge, nothing, (slots, flow))[0]
+        return cls(jnp.asarray(graph.neighbours.T), merged, graph)
 
 
 class Chain(eqx.Module):
@@ -71,7 +73,7 @@ class Chain(eqx.Module):
         moving = add_up(lambda flow, p: flow[..., None] * p[None], links.flow.swapaxes(0, 1), probs)
         self.leaving = jnp.where(process.active, leaving, 1)
         self.moving = jnp.where(process.active[None], moving, 0)
-        plan = links.plan
+        plan = self._plan
         self.factors = plan and factorize(plan, *jax.lax.stop_gradient((self.leaving, self.moving)))
 
     def values(self, rewards: Float[Array, "S G"]) -> Float[Array, "S G"]:
@@ -89,12 +91,16 @@ class Chain(eqx.Module):
         # An iterative solve can round to just below 0. A maximum would halve the derivative at 0 itself.
         return jnp.where(process.active & ~(visits < 0), visits, 0)
 
+    @property
+    def _plan(self) -> Plan | None:
+        return plan_of(self.links.graph, self.leaving.shape[1])
+
     def _apply(self, x: Array) -> Array:
         moved = add_up(lambda p, to: p * (x - gather(x, to)), self.moving, self.links.neighbours)
         return self.leaving * x + moved
 
     def _solve(self, apply: Operator, rhs: Array, *, transposed: bool) -> Array:
-        if (plan := self.links.plan) and self.factors is not None:
+        if (plan := self._plan) and self.factors is not None:
             return substitute(plan, self.factors, rhs, transposed=transposed)
         diagonal = self.leaving + self.moving.sum(0)
 

@@ -13,6 +13,7 @@ from telicjax.core.arrays import UNROLLED, fold, gather
 from telicjax.core.logspace import normalize
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.linear.graph import Graph
+from telicjax.numerics.linear.pattern import Pattern
 from telicjax.worlds.tasks import TaskFamily
 
 
@@ -39,7 +40,7 @@ class Process(eqx.Module):
     solvable: Bool[Array, "S G"]
     active: Bool[Array, "S G"]
     allowed: Bool[Array, "A S G"]
-    graph: Graph | None = eqx.field(static=True)
+    graph: Pattern | Graph | None
 
     @classmethod
     def of(cls, tasks: TaskFamily) -> Self:

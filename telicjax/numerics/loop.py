@@ -11,10 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from telicjax.core.status import RUNNING, Status
-
-# Array elements in the lanes that step together: enough to hide the launch of each kernel, and on a CPU
-# few enough to stay in cache.
-_POOL_ELEMENTS = {"cpu": (2**17, 2**19), "accelerator": (2**22, 2**26)}
+from telicjax.core.widths import pool_width
 
 
 class Outcome[State](NamedTuple):
@@ -65,9 +62,11 @@ def converge[State](
         return Outcome(state, status.astype(jnp.int32), residual, steps)
 
     inputs = jax.lax.stop_gradient(((constants, jnp.asarray(max_steps)), start))
-    if vectorized and _platform() == "cpu":
-        work = _POOL_ELEMENTS["cpu"][1]
-    return _runner(advance, (), work)(inputs)
+
+    def width(lanes: int, elements: int) -> int:
+        return pool_width(lanes, max(work, elements), vectorized=vectorized)
+
+    return _runner(advance, (), width)(inputs)
 
 
 class _Axis(NamedTuple):
@@ -77,16 +76,16 @@ class _Axis(NamedTuple):
     mapped: PyTree
 
 
-def _runner(advance: Callable, axes: tuple[_Axis, ...], work: int) -> Callable:
+def _runner(advance: Callable, axes: tuple[_Axis, ...], width_for: Callable[[int, int], int]) -> Callable:
     """The loop under the given `vmap`s. Each further one adds an axis, so nested maps share one pool."""
 
     @custom_vmap
     def run(inputs: PyTree) -> Outcome:
-        return _run_pool(advance, axes, work, inputs) if axes else _run_alone(advance, *inputs)
+        return _run_pool(advance, axes, width_for, inputs) if axes else _run_alone(advance, *inputs)
 
     @run.def_vmap
     def _(size: int, mapped: list, inputs: PyTree) -> tuple[Outcome, PyTree]:
-        outcome = _runner(advance, (_Axis(size, mapped[0]), *axes), work)(inputs)
+        outcome = _runner(advance, (_Axis(size, mapped[0]), *axes), width_for)(inputs)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return run
@@ -96,18 +95,9 @@ def _run_alone(advance: Callable, fixed: PyTree, start: Outcome) -> Outcome:
     return jax.lax.while_loop(lambda now: now.status == RUNNING, lambda now: advance(fixed, now), start)
 
 
-def _platform() -> str:
-    device = jax.config.jax_default_device or jax.default_backend()  # pyright: ignore[reportAttributeAccessIssue]
-    return "cpu" if getattr(device, "platform", device) == "cpu" else "accelerator"
-
-
-def _pool_width(lanes: int, elements: int) -> int:
-    least, most = _POOL_ELEMENTS[_platform()]
-    # The last slow lanes cost a whole pool each step, so the pool is a small share of the batch.
-    return max(1, min(lanes, most // elements, max(lanes // 16, least // elements)))
-
-
-def _run_pool(advance: Callable, axes: tuple[_Axis, ...], work: int, inputs: PyTree) -> Outcome:
+def _run_pool(
+    advance: Callable, axes: tuple[_Axis, ...], width_for: Callable[[int, int], int], inputs: PyTree
+) -> Outcome:
     sizes = tuple(axis.size for axis in axes)
     lanes = math.prod(sizes)
     masks = [axis.mapped for axis in axes]
@@ -131,7 +121,7 @@ def _run_pool(advance: Callable, axes: tuple[_Axis, ...], work: int, inputs: PyT
     one_lane = jax.eval_shape(fetch, jnp.int32(0))
     # An array that all lanes share is read once a step, but a lane's work is likely a fair part of its size.
     loads = jax.tree.map(lambda leaf, *mapped: leaf.size // (1 if any(mapped) else 8), one_lane, *masks)
-    width = _pool_width(lanes, max(work, *jax.tree.leaves(loads)))
+    width = width_for(lanes, max(jax.tree.leaves(loads)))
     if width == 1:
         results = jax.lax.map(lambda lane: _run_alone(advance, *fetch(lane)), jnp.arange(lanes))
     else:
@@ -173,13 +163,14 @@ def _refill(advance: Callable, fetch: Callable, results: Outcome, masks: list, w
 
 
 @custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    return flag
+def largest_of_lanes(value: Array) -> Array:
+    """A flag or count itself, or under `vmap` the largest of all lanes, which is then not mapped."""
+    return value
 
 
-@_in_any_lane.def_vmap
-def _(_size: int, _mapped: list, flags: Array) -> tuple[Array, bool]:
-    return _in_any_lane(flags.any()), False
+@largest_of_lanes.def_vmap
+def _(_size: int, _mapped: list, values: Array) -> tuple[Array, bool]:
+    return largest_of_lanes(values.max(initial=0)), False
 
 
 def when[State](needed: ArrayLike, update: Callable[[State], State], value: State) -> State:
@@ -188,4 +179,4 @@ def when[State](needed: ArrayLike, update: Callable[[State], State], value: Stat
     def updated(value: State) -> State:
         return choose(needed, update(value), value)
 
-    return jax.lax.cond(_in_any_lane(jnp.asarray(needed)), updated, lambda value: value, value)
+    return jax.lax.cond(largest_of_lanes(jnp.asarray(needed)), updated, lambda value: value, value)

@@ -21,7 +21,7 @@ from telicjax.core.status import Status
 from telicjax.mdp.optimal import solve_optimal
 from telicjax.mdp.process import Process, log_softmax, max_actions
 from telicjax.numerics.implicit import OnFailure
-from telicjax.numerics.linear.elimination_plan import elimination_plan
+from telicjax.numerics.linear.pattern import plan_of
 from telicjax.numerics.settings import Settings
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.solver.objective import Method, Problem, Weighting
@@ -104,9 +104,8 @@ def _require_room(tasks: TaskFamily, beta: Array, alpha: Array, weighting: Weigh
     request = f"relevant information on {tasks.environment.n_states:,} states, at this beta and alpha,"
     require_memory(request, rows * beta.dtype.itemsize, tasks.n_goals, "goals")
     # Planning takes long for a large world, so it waits until the rest is known to fit.
-    if not limit and tasks.graph and (plan := elimination_plan(tasks.graph)):
-        batches, _, width = plan.factor.code.shape
-        require_memory(request, (rows + 2 * batches * width) * beta.dtype.itemsize, tasks.n_goals, "goals")
+    if not limit and (plan := plan_of(tasks.graph, tasks.n_goals)):
+        require_memory(request, (rows + 2 * plan.factor.rows) * beta.dtype.itemsize, tasks.n_goals, "goals")
 
 
 def goal_last_logits(name: str, policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "A S G"]:

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from telicjax.core.checks import require_count
 from telicjax.core.sharding import evaluate
 from telicjax.core.tracing import Traced, traced
+from telicjax.core.widths import chunk_bytes
 from telicjax.sweeps import hosts
 from telicjax.sweeps.program import draws_by_batch, is_on_a_mesh
 
@@ -23,15 +24,12 @@ def points_per_chunk(points: int, each: int, mesh: Mesh, memory: float | None, c
     share = max(1, math.ceil(points / mesh.size))
     if chunk_size is not None:
         return mesh.size * min(share, math.ceil(require_count("chunk_size", chunk_size) / mesh.size))
-    device = mesh.local_devices[0]
-    on_cpu = device.platform == "cpu"
-    if memory is None:
-        memory = 2**29 if on_cpu else (device.memory_stats() or {}).get("bytes_limit", 2**32) / 4
-    if memory is None or not memory > 0:
+    busy, usual = chunk_bytes(mesh.local_devices[0])
+    memory = usual if memory is None else memory
+    if not memory > 0:
         raise ValueError(f"memory must be a positive number of bytes, not {memory}")
     # Many chunks make for steady progress and little lost work, but each must keep its device busy.
-    busy = (2**22 if on_cpu else 2**31) // each
-    most = max(1, int(min(memory / each, max(share / 16, busy))))
+    most = max(1, int(min(memory / each, max(share / 16, busy // each))))
     return hosts.share_json(mesh.size * math.ceil(share / math.ceil(share / most)))
 
 

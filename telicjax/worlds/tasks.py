@@ -20,6 +20,7 @@ from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
 from telicjax.core.random import thresholds
 from telicjax.numerics.linear.graph import Graph
+from telicjax.numerics.linear.pattern import Pattern, pattern_of
 from telicjax.worlds.environment import Environment, require_states
 from telicjax.worlds.gymnasium_tables import gymnasium_table
 from telicjax.worlds.reachability import restrict
@@ -64,7 +65,7 @@ class TaskFamily(eqx.Module):
     solvable: Bool[Array, "G S"]
     allowed: Bool[Array, "G S A"]
     unreachable: Int[Array, ""]
-    graph: Graph | None = eqx.field(static=True)
+    graph: Pattern | Graph | None
 
     def __init__(
         self,
@@ -106,7 +107,7 @@ class TaskFamily(eqx.Module):
         valid = require_distribution("weights", weights, None) & require_within("discount", discount, 0, 1)
 
         self.environment, self.rewards = environment, rewards
-        self.graph = None if is_traced(environment.successors) else Graph(environment.successors)
+        self.graph = None if is_traced(environment.successors) else pattern_of(environment.successors, count)
         self.discount = jnp.asarray(discount, rewards.dtype)
         self.goals = jnp.arange(count, dtype=jnp.int32) if goals is None else goals
         weights, terminal = weights.astype(rewards.dtype), jnp.asarray(terminal, bool)

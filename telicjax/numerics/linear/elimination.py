@@ -6,6 +6,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from telicjax.core.arrays import gather
 from telicjax.numerics.linear.elimination_plan import ONE, Plan, Program
+from telicjax.numerics.loop import largest_of_lanes
 
 
 def factorize(plan: Plan, leaving: Float[Array, "S G"], moving: Float[Array, "N S G"]) -> Array:
@@ -20,7 +21,8 @@ def substitute(plan: Plan, factors: Array, rhs: Float[Array, "S G"], *, transpos
 
 
 def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
-    batches, fields, width = program.code.shape
+    *_, fields, width = program.code.shape
+    blocks = jnp.asarray(program.code)
 
     def store(rows: Array, results: Array, at: ArrayLike) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(rows, results, at, 0, allow_negative_indices=False)
@@ -38,9 +40,16 @@ def _run(program: Program, inputs: list[Array], factors: Array | None) -> Array:
         return (rows, total, carry[2] + width), None
 
     # Stores into zeros compile to plain copies, where a padded concatenation tests every index.
-    rows = jnp.zeros((2 + sum(map(len, inputs)) + batches * width, inputs[0].shape[1]), inputs[0].dtype)
+    rows = jnp.zeros((2 + sum(map(len, inputs)) + program.rows, inputs[0].shape[1]), inputs[0].dtype)
     filled = ONE
     for part in (jnp.ones_like(rows[:1]), *inputs):
         rows, filled = store(rows, part, filled), filled + len(part)
     start = (rows, inputs[-1][-width:], jnp.int32(filled - width))
-    return store(*jax.lax.scan(batch, start, jnp.asarray(program.code))[0])
+
+    def block(index: ArrayLike, carry: tuple) -> tuple:
+        code = jax.lax.dynamic_index_in_dim(blocks, index, keepdims=False, allow_negative_indices=False)
+        return jax.lax.scan(batch, carry, code)[0]
+
+    # Padding does nothing, so under `vmap` every lane can run as long as the longest.
+    used = 1 if program.used is None else largest_of_lanes(jnp.asarray(program.used))
+    return store(*jax.lax.fori_loop(0, used, block, start))

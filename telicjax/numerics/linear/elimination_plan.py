@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 from telicjax.numerics.linear.graph import Graph
 
@@ -26,10 +26,17 @@ class Program(NamedTuple):
     Attributes:
         code: for each instruction its base, whether to invert the result, and the three rows of each term.
         outputs: the rows that hold one result for each state.
+        used: how many blocks hold instructions, if the rest are padding.
     """
 
-    code: Int[np.ndarray, "batches fields width"]
-    outputs: Int[np.ndarray, " S"]
+    code: Int[np.ndarray | Array, "blocks batches fields width"]
+    outputs: Int[np.ndarray | Array, " S"]
+    used: Int[np.int32 | Array, ""] | None = None
+
+    @property
+    def rows(self) -> int:
+        """How many it appends."""
+        return self.code.size // self.code.shape[2]
 
 
 class Plan(NamedTuple):
@@ -41,12 +48,12 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def elimination_plan(graph: Graph) -> Plan | None:
-    """The plan for `I - P`, or `None` if it would be too large.
+def elimination_plan(graph: Graph, width: int, max_products: int = MAX_PRODUCTS) -> Plan | None:
+    """The plan for `I - P` in batches of `width` instructions, or `None` if it would be too large.
 
     The factorization's first rows are 0, 1, each state's chance to leave the system, and `P` by neighbour.
     """
-    order = _minimum_degree(graph.neighbours)
+    order = _minimum_degree(graph.neighbours, max_products)
     if order is None:
         return None
     states, degree = graph.neighbours.shape
@@ -54,7 +61,6 @@ def elimination_plan(graph: Graph) -> Plan | None:
     rows = {(state, outside): 2 + state for state in range(states)}
     for slot, column in enumerate(graph.neighbours.T.tolist(), 1):
         rows |= {(state, to): 2 + slot * states + state for state, to in enumerate(column) if to != state}
-    width = min(states, 8 if states < 100 else 16 if states < 500 else 32)
     factor = _Scheduler(2 + (degree + 1) * states, width)
     updates, pivots = defaultdict(list), [ZERO] * states
     for state, later in order:
@@ -75,7 +81,7 @@ def elimination_plan(graph: Graph) -> Plan | None:
     return Plan(factor.program(pivots), *(_substitution(order, r, pivots, width) for r in (rows, transposed)))
 
 
-def _minimum_degree(neighbours: np.ndarray) -> list[tuple[int, list[int]]] | None:
+def _minimum_degree(neighbours: np.ndarray, max_products: int) -> list[tuple[int, list[int]]] | None:
     """Each state in order of elimination, with the states still adjacent to it by then."""
     adjacent = {state: set(row) - {state} for state, row in enumerate(neighbours.tolist())}
     for state, others in adjacent.items():
@@ -96,7 +102,7 @@ def _minimum_degree(neighbours: np.ndarray) -> list[tuple[int, list[int]]] | Non
                     adjacent[other] -= {other, state}
                 order.append((state, sorted(later)))
                 products += len(later) ** 2
-                if products > MAX_PRODUCTS:
+                if products > max_products:
                     return None
     return order
 
@@ -147,6 +153,7 @@ class _Scheduler:
         return batch
 
     def program(self, outputs: list[int]) -> Program:
-        idle = [[ZERO] * (2 + 3 * TERMS)]
-        code = np.array([batch + idle * (self.width - len(batch)) for batch in self.batches], np.int32)
-        return Program(np.ascontiguousarray(code.transpose(0, 2, 1)), np.array(outputs, np.int32))
+        code = np.full((len(self.batches), self.width, 2 + 3 * TERMS), ZERO, np.int32)
+        for instructions, batch in zip(code, self.batches, strict=True):
+            instructions[: len(batch)] = batch or ZERO
+        return Program(np.ascontiguousarray(code.transpose(0, 2, 1))[None], np.array(outputs, np.int32))

@@ -2,10 +2,12 @@
 
 import hashlib
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
 
+@jax.tree_util.register_static
 class Graph:
     """An environment's sparsity pattern. Like a shape it is static, and equal patterns compile once.
 
@@ -15,13 +17,13 @@ class Graph:
 
     neighbours: Int[np.ndarray, "S N"]
 
-    def __init__(self, successors: Int[ArrayLike, "S ..."]) -> None:
+    def __init__(self, successors: Int[ArrayLike, "S ..."], least_degree: int = 1) -> None:
         table = np.asarray(successors, np.int32)
         states = len(table)
         own = np.arange(states, dtype=np.int32)[:, None]
         table = np.sort(table.reshape(states, -1), axis=1)
         table = np.sort(np.where((table == own) | (np.diff(table, prepend=-1) == 0), states, table), axis=1)
-        table = table[:, : max(1, (table < states).sum(1).max())]
+        table = table[:, : max(least_degree, (table < states).sum(1).max())]
         self.neighbours = np.where(table == states, own, table)
         self._digest = (table.shape, hashlib.sha256(table.tobytes()).digest())
 

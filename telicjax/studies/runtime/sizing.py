@@ -4,8 +4,8 @@ import numpy as np
 from scipy.sparse import csgraph
 
 from telicjax.io.maps import Cell
-from telicjax.numerics.linear.elimination_plan import elimination_plan
 from telicjax.numerics.linear.graph import Graph
+from telicjax.numerics.linear.pattern import plan_of
 from telicjax.studies.runtime.maps import MapConfig, steps_from
 from telicjax.worlds.grid import GridWorld, move_graph
 
@@ -20,7 +20,7 @@ _MOST_PLANNED = 100_000
 def goal_cost(world: GridWorld, *, finite_beta: bool = False) -> int:
     """What each goal uses of `max_pairs`. Only a finite beta needs policies evaluated at every step."""
     cells = len(world.cells)
-    if finite_beta and (cells > _MOST_PLANNED or not elimination_plan(Graph(world.environment.successors))):
+    if finite_beta and (cells > _MOST_PLANNED or not plan_of(Graph(world.environment.successors), 1)):
         return cells * _ITERATIVE_COST
     return cells
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from telicjax.core.checks import is_traced, require_count, require_shape, require_within
 from telicjax.core.sharding import jit
 from telicjax.core.status import Status
+from telicjax.core.widths import batch_size
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.parameters import finite
 from telicjax.numerics.settings import Settings
@@ -286,9 +287,4 @@ def _steps(given: TracedFamily, settings: Settings, delta: ArrayLike, *lanes: Ar
         x, values = outcome.state.point[:2]
         return *_point(family, x), values, outcome.state.initial, outcome.status
 
-    return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=_batch_size())
-
-
-def _batch_size() -> int | None:
-    """A CPU gains nothing from running lanes side by side, and compiles them faster one after another."""
-    return None if jax.default_backend() == "cpu" else _LANES
+    return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=batch_size(_LANES))
