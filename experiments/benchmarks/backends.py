@@ -1,4 +1,6 @@
-"""Large sweeps on the default device beside the same machine's CPU, with the share of bandwidth reached."""
+"""The jobs that users run on a GPU, beside the same machine's CPU. Without a GPU they print nothing."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,44 +11,71 @@ from experiments.benchmarks.harness import Row, measure
 from experiments.benchmarks.projection import problems
 
 
+def sweep():
+    world = tx.GridWorld.rooms(2, 3)
+    tasks = tx.TaskFamily.navigation(world.environment)
+    axes = {"beta": np.geomspace(0.01, 10, 64), "epsilon": np.linspace(0.005, 0.5, 64)}
+
+    def point(beta, epsilon):
+        solution = tx.relevant_information(tasks, beta=beta, alpha=0.5)
+        on_time = tx.arrival_experiences(solution.policy, tasks, 15)
+        return {"policy": solution.status} | {
+            "distance": jax.vmap(lambda width: tx.telic_distance(on_time, tx.TelicState(1 - width)))(epsilon)
+        }
+
+    def solve():
+        results = tx.sweep(point, axes, whole="epsilon", devices=[jnp.zeros(()).device], progress=False)
+        return results.distance.values, results.policy.values
+
+    return "64 × 64 sweep of beta and epsilon, six rooms", solve
+
+
 def projections():
-    log_probs, features, targets = problems(4096, 10_000, 5)
-    experiences = jax.vmap(tx.FiniteExperiences, (0, None))(jnp.asarray(log_probs), jnp.asarray(features))
-    solve = jax.jit(jax.vmap(lambda one, target: tx.project(one, tx.TelicState(target, target))))
-    return "4,096 projections, 10,000 outcomes", lambda: solve(experiences, targets), 10_000
+    log_probs, features, targets = map(jnp.asarray, problems(65_536, 1000, 5))
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, None, 0))
+    def solve(log_probs, features, target):
+        nearest = tx.project(tx.FiniteExperiences(log_probs, features), tx.TelicState(target, target))
+        return nearest.distance, nearest.status
+
+    return "65,536 projections, 1,000 outcomes, 5 features", lambda: solve(log_probs, features, targets)
 
 
-def lagrangians():
-    tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(2, 3).environment)
-    solve = jax.jit(jax.vmap(lambda beta: tx.relevant_information(tasks, beta=beta, alpha=0.5)))
-    return (
-        "relevant information at 128 betas, six rooms",
-        lambda: solve(np.geomspace(0.01, 10, 128)),
-        tasks.allowed.size,
-    )
+def all_goals(job, **options):
+    tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(8, 8, 7).environment)
+
+    def solve():
+        solution = tx.relevant_information(tasks, **options)
+        return solution.goal_information, solution.status
+
+    return f"all {tasks.n_goals:,} goals of a map, {job}", solve
 
 
-def bottlenecks():
-    joint = np.random.default_rng(0).dirichlet(np.full(64, 0.3), 256)
-    solve = jax.jit(jax.vmap(lambda beta: tx.information_bottleneck(joint, beta=beta, key=jax.random.key(0))))
-    return "bottlenecks at 128 betas, 256 × 64", lambda: solve(np.geomspace(2, 50, 128)), 256 * 256
-
-
-def scale_against_the_cpu():
-    """The share counts each step as reading and writing its main array once, so it is a lower bound."""
+def against_the_host(build):
+    """`build` gives the job's name, and a function that returns its answer and statuses."""
     if jax.default_backend() == "cpu":
         return
-    block = jnp.ones(2**28)
-    bandwidth = 2 * block.nbytes / measure(jax.jit(lambda x: x + 1), block).seconds
-    for build in (projections, lagrangians, bottlenecks):
-        job, solve, elements = build()
-        ours = measure(solve)
-        with jax.default_device("cpu"):
-            theirs = measure(build()[1])
-        share = 2 * 4 * elements * int(ours.result.steps.sum()) / ours.seconds / bandwidth
-        unsolved = int((~ours.result.converged).sum())
-        note = f"{unsolved} unsolved; at least {share:.0%} of {bandwidth / 1e9:,.0f} GB/s"
-        yield Row(job, "jit(vmap), float32", ours, "the CPU backend", theirs, note)
+    job, solve = build()
+    answers = []
+    ours = measure(lambda: answers.append(solve()) or answers[-1])
+    with jax.default_device("cpu"):
+        theirs = measure(build()[1])
+    (answer, status), (expected, _) = jax.device_get((ours.result, theirs.result))
+    same = all(np.array_equal(other, answer, equal_nan=True) for other, _ in answers)
+    notes = [
+        f"within {np.max(np.abs(answer - expected)) / np.max(np.abs(expected)):.0e}, relative",
+        f"{np.count_nonzero(status)} of {np.size(status):,} unsolved",
+        "the same bits in each run" if same else "differs from run to run",
+    ]
+    yield Row(job, "float32", ours, "the host's CPU", theirs, "; ".join(notes))
 
 
-JOBS = {"scale_against_the_cpu": scale_against_the_cpu}
+_BUILDS = {
+    "sweep": sweep,
+    "projections": projections,
+    "optimal_policies": functools.partial(all_goals, "infinite beta", beta=np.inf),
+    # A whole descent would keep the CPU for an hour.
+    "descent": functools.partial(all_goals, "10 steps at beta 0.1", beta=0.1, alpha=0.5, max_steps=10),
+}
+JOBS = {name: functools.partial(against_the_host, build) for name, build in _BUILDS.items()}
