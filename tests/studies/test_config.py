@@ -40,7 +40,7 @@ def test_settings_override_a_file_which_overrides_the_defaults(tmp_path):
         ("tour", "alpha=high", "alpha = 'high': Expected `float`"),
         ("tour", "alpha=2", "alpha = 2: Expected `float` <= 1"),
         ("tour", "betas=nan", "betas"),
-        ("tour", "betas=[]", "betas"),
+        ("frontier", "betas=[]", "betas"),
         ("tour", "seed", "KEY=VALUE"),
     ],
 )

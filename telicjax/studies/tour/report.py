@@ -46,7 +46,7 @@ def figures(results: xr.Dataset) -> Figures:
     below = results.best_state - results.telic_state
     plot_setting_grid(states, below.transpose("epsilon", "beta"), text="{:.0f}")
     states.set_title("Telic states between the policy's and the best")
-    plot_setting_grid(distances, bits(results.distance).transpose("epsilon", "beta"), text="{:.2f}")
+    plot_setting_grid(distances, bits(results.distance).transpose("epsilon", "beta"), text="{:.2g}")
     distances.set_title("Telic distance to the best state (bits)")
 
     plot_descent(descent, results.learning_distance)

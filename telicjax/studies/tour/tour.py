@@ -19,7 +19,7 @@ from telicjax.relevance.frontier import frontier
 from telicjax.relevance.relevant_information import relevant_information
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
 from telicjax.studies.runtime.sizing import affords, central_states, goal_cost, part_of
-from telicjax.studies.runtime.study import AtLeastTwo, Count, Positive, Probability, Run, Several
+from telicjax.studies.runtime.study import AtLeastTwo, Count, Positive, Probability, Run
 from telicjax.studies.task_structure.clusters import find_clusters
 from telicjax.studies.tour.report import figures, summary, tables
 from telicjax.telic.experiences.arrival import arrival_experiences
@@ -36,16 +36,19 @@ _LEAST_GOALS = 12
 _PART_CELLS = 1000
 # Learning costs goals × cells × horizon, which outweighs the rest once ways are longer than this.
 _LONG_WAY = 200
-Sensitivity = Annotated[float, msgspec.Meta(ge=1e-4, le=1)]
+# Beta times the map's diameter. On maps of any size, arriving goes from doubtful to sure over this range.
+_PRICES = np.array([0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, np.inf])
+_FINEST = 1e-4
+Sensitivity = Annotated[float, msgspec.Meta(ge=_FINEST, le=1)]
 
 
 class Config(MapConfig, frozen=True, kw_only=True):
     max_pairs: Count
-    betas: Several[Positive]
+    betas: list[Positive]
     alpha: Probability
     max_clusters: AtLeastTwo
     horizon: Annotated[int, msgspec.Meta(ge=0, le=100_000)]
-    epsilons: Several[Sensitivity]
+    epsilons: list[Sensitivity]
     learning_epsilon: Sensitivity
     learning_rate: Annotated[float, msgspec.Meta(gt=0, le=1e6)]
     learning_steps: Annotated[int, msgspec.Meta(ge=1, le=10**7)]
@@ -58,7 +61,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     tasks = navigation_tasks(world, max(config.max_pairs // _goal_cost(config, world), _LEAST_GOALS), run)
     horizon = config.horizon or world.diameter
     run.say("1/4 the information-utility frontier")
-    curve = _frontier(config, tasks, horizon, run)
+    betas = np.unique(config.betas or _short(_PRICES / max(world.diameter, 1), 2))
+    curve = _frontier(config, tasks, betas, horizon, run)
     run.say("2/4 goal clusters")
     clusters = _clusters(config, world, run)
     run.say("3/4 the beta × epsilon grid")
@@ -74,7 +78,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
 def _goal_cost(config: Config, world: GridWorld) -> int:
     learning = len(world.cells) * world.diameter // _LONG_WAY
-    return max(goal_cost(world, finite_beta=min(config.betas) < math.inf), learning)
+    return max(goal_cost(world, finite_beta=min(config.betas, default=0) < math.inf), learning)
 
 
 def _affordable_part(config: Config, world: GridWorld) -> tuple[GridWorld, str]:
@@ -99,14 +103,18 @@ def _cropped(drawn: xr.Dataset) -> xr.Dataset:
     return numbered.isel({axis: slice(first, end) for axis, first, end in spans})
 
 
-def _frontier(config: Config, tasks: TaskFamily, horizon: int, run: Run) -> xr.Dataset:
+def _short(values: np.ndarray, digits: int) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values]
+
+
+def _frontier(config: Config, tasks: TaskFamily, betas: np.ndarray, horizon: int, run: Run) -> xr.Dataset:
     def curve_at(beta: Array) -> dict[str, Array]:
         found = frontier(tasks, beta, alpha=config.alpha, key=run.key)
         chance = jax.lax.map(lambda one: arrival_experiences(one, tasks, horizon).probs[1], found.policy)
         names = ("state_information", "goal_information", "information", "utility", "status")
         return {name: getattr(found, name) for name in names} | {"arrival": chance}
 
-    curve = run.sweep("frontier", curve_at, {"beta": np.unique(config.betas)}, whole="beta")
+    curve = run.sweep("frontier", curve_at, {"beta": betas}, whole="beta")
     return curve.drop_vars("converged").rename(status="frontier_status")
 
 
@@ -118,7 +126,10 @@ def _clusters(config: Config, world: GridWorld, run: Run) -> xr.Dataset:
 
 
 def _grid(config: Config, curve: xr.Dataset, run: Run) -> xr.Dataset:
-    chances, most_states = jnp.asarray(curve.arrival.values), math.ceil(1 / min(config.epsilons))
+    # A policy is in the best state at any epsilon above its chance of being late, so these lie below most.
+    usual = np.clip(np.median(np.nan_to_num(1 - curve.arrival.values)), 10 * _FINEST, 0.5)
+    epsilons = np.unique(config.epsilons or _short(np.geomspace(max(usual / 100, _FINEST), usual, 6), 1))
+    chances, most_states = jnp.asarray(curve.arrival.values), math.ceil(1 / epsilons[0])
 
     def at(row: Array, epsilon: Array) -> dict[str, Array]:
         bins = Representation.bins(epsilon, max_states=most_states)
@@ -127,7 +138,7 @@ def _grid(config: Config, curve: xr.Dataset, run: Run) -> xr.Dataset:
         states = {"telic_state": bins.index(chances[row]), "best_state": bins.n_states - 1}
         return states | {"distance": nearest.distance, "status": nearest.status}
 
-    grid = run.sweep("grid", at, {"row": np.arange(len(chances)), "epsilon": np.unique(config.epsilons)})
+    grid = run.sweep("grid", at, {"row": np.arange(len(chances)), "epsilon": epsilons})
     grid = grid.rename(row="beta", status="grid_status").assign_coords(beta=curve.beta.values)
     return grid.drop_vars("converged").assign(best_state=grid.best_state.isel(beta=0, drop=True))
 
