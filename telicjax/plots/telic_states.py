@@ -19,6 +19,7 @@ def plot_setting_grid(ax: Axes, values: xr.DataArray, *, text: str = "{:.2g}") -
         ticks = np.arange(0, values.sizes[name], -(-values.sizes[name] // 16))
         axis.set_ticks(ticks, [f"{value:.3g}" for value in values[name].values[ticks]], fontsize=8)
         axis.set_label_text(str(name))
+    ax.tick_params("x", labelrotation=45)
     if values.size > _MOST_LABELS:
         ax.figure.colorbar(image, ax=ax)
         return
