@@ -19,7 +19,7 @@ import numpy as np
 import telicjax as tx
 from experiments.benchmarks import relevance_peers as peers
 from experiments.benchmarks.harness import Row, Timing, measure, measure_once
-from telicjax.mdp.process import Process
+from telicjax.relevance.inputs import check, prepare
 from telicjax.relevance.solver.runs import start_noise
 
 UNEVEN_ROOMS = Path(__file__).parents[2] / "tests" / "data" / "uneven-six-rooms.txt"
@@ -46,7 +46,7 @@ def against_mirror_descent(world, betas, max_seconds):
     """Both start from the same noise. The baseline stops within 0.01% of our excess, or by our own rule."""
     tasks = navigation(world)
     successors = np.asarray(world.environment.successors[..., 0])
-    noise = start_noise(Process.of(tasks), None)[0, ..., 0]
+    noise = start_noise(prepare(tasks, *check(tasks, 1.0, 0.0)[1:]), None)[0, ..., 0]
     for alpha in (0, 0.5):
         for beta in betas:
             ours = measure(functools.partial(tx.relevant_information, tasks, beta=beta, alpha=alpha))

@@ -72,6 +72,6 @@ def _invert(
     _, alpha, settings = check(tasks, 1.0, alpha, on_failure, weighting=weighting)
 
     problem = prepare(tasks, alpha, settings.only_if(valid), weighting=weighting)
-    target, noise = as_setting(bound, alpha.dtype), start_noise(problem.process, key)[0]
+    target, noise = as_setting(bound, alpha.dtype), start_noise(problem, key)[0]
     beta, outcome = solve_for_bound(problem, name, target, noise, solve_at_infinity(problem, key))
     return report(problem, beta, outcome)

@@ -81,7 +81,8 @@ def _search(problem: Problem, name: Bounded, bound: Array, noise: Array, limit: 
         )
         objective = dataclasses.replace(base, beta=jnp.exp(log_beta))
         warm = warm_start(objective, high.found.state.log_probs)
-        found = run(problem, objective, jnp.where(has_high, warm, cold_start(problem, objective, noise)))
+        cold = cold_start(problem, objective, noise, ~has_high)
+        found = run(problem, objective, jnp.where(has_high, warm, cold))
         point = found.state
         surplus = (point.utility if on_utility else point.lagrangian + objective.beta * point.utility) - aim
         new, above, hit = _End(log_beta, surplus, found), surplus > 0, jnp.abs(surplus) <= width / 2

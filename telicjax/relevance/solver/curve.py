@@ -30,7 +30,7 @@ def solve_curve(
     any_infinite = (betas == jnp.inf).any()
     limit = solve_at_infinity(problem, key, any_infinite) if is_traced(betas) or any_infinite else None
     passes = as_setting(1 + (cold_starts and problem.method == "descent"), jnp.int32)
-    return _anneal(problem, betas, start_noise(problem.process, key)[0], passes, limit)
+    return _anneal(problem, betas, start_noise(problem, key)[0], passes, limit)
 
 
 @jit
@@ -63,7 +63,7 @@ def _anneal(problem: Problem, betas: Array, noise: Array, passes: Array, limit: 
         target, source = choose(visits < planned, (order[position], order[position - 1 + cold]), again)
         objective = dataclasses.replace(base, beta=jnp.where(finite[target], betas[target], 0))
         warm = warm_start(objective, found.state.log_probs[source])
-        logits = jnp.where(cold, cold_start(problem, objective, noise), warm)
+        logits = jnp.where(cold, cold_start(problem, objective, noise, cold & finite[target]), warm)
         new, old = run(problem, objective, logits, finite[target]), jax.tree.map(lambda x: x[target], found)
         better = (visits < count) | improves(problem, new, old)
         kept = choose(better, new, old)._replace(steps=new.steps + old.steps)

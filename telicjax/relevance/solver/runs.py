@@ -8,17 +8,20 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from telicjax.core.checks import as_setting, is_traced, require_key
 from telicjax.core.sharding import jit
 from telicjax.core.status import Status
-from telicjax.mdp.process import Process, log_softmax
+from telicjax.mdp.process import log_softmax
 from telicjax.numerics.implicit import detach
 from telicjax.numerics.loop import Outcome, choose
 from telicjax.relevance.solver.descent import descend
 from telicjax.relevance.solver.limit import solve_limit
 from telicjax.relevance.solver.objective import Objective, Point, Problem
 from telicjax.relevance.solver.self_consistent import iterate
+from telicjax.relevance.solver.traffic import TRIES, has_shared_form, is_exact, is_navigation, search_traffic
 
 MAX_STEPS = 3000
 # Restarts are the default for tables up to this size, where they cost little and local minima differ most.
 _SMALL_TABLE = 2**14
+# Only below this alpha is a one-way tour a better start than none.
+_ONE_WAY = 0.9
 
 
 def solve(
@@ -34,10 +37,11 @@ def solve(
     if convex and not is_traced(beta) and beta == np.inf:
         return solve_limit(problem, needed)
     cheap = start is None and problem.method == "descent" and problem.process.allowed.size <= _SMALL_TABLE
-    noise = start_noise(problem.process, key, restarts or (4 if cheap else 1))
+    noise = start_noise(problem, key, restarts or (4 if cheap else 1))
+    thrifty = restarts is None
     if not (convex and is_traced(beta)):
-        return _best_run(problem, beta, start, noise, as_setting(needed, bool))
-    found = _best_run(problem, beta, start, noise, needed & jnp.isfinite(beta))
+        return _best_run(problem, beta, start, noise, as_setting(needed, bool), as_setting(thrifty, bool))
+    found = _best_run(problem, beta, start, noise, needed & jnp.isfinite(beta), as_setting(thrifty, bool))
     return choose(jnp.isinf(beta), solve_limit(problem, needed & jnp.isinf(beta)), found)
 
 
@@ -50,13 +54,14 @@ def solve_at_infinity(problem: Problem, key: PRNGKeyArray | None, needed: ArrayL
 
 @jit
 def _best_run(
-    problem: Problem, beta: Array, start: Array | None, noise: Array, needed: Array
+    problem: Problem, beta: Array, start: Array | None, noise: Array, needed: Array, thrifty: Array
 ) -> Outcome[Point]:
     problem, beta, start = detach((problem, beta, start))
-    objective = problem.objective(beta)
+    objective, exact = problem.objective(beta), has_shared_form(problem) and is_exact(problem)
 
     def attempt(restart: Array) -> Outcome[Point]:
-        logits = cold_start(problem, objective, noise[restart])
+        searched = needed & (exact | (restart == 0)) & ((restart > 0) | (start is None))
+        logits = cold_start(problem, objective, noise[restart], searched)
         if start is not None:
             logits = jnp.where(restart == 0, warm_start(objective, start), logits)
         return run(problem, objective, logits, needed)
@@ -67,23 +72,32 @@ def _best_run(
 
     if len(noise) == 1:
         return attempt(jnp.int32(0))
-    return jax.lax.fori_loop(0, len(noise), keep_better, unsolved(objective))
+    # An exact search has had restarts of its own.
+    count = len(noise) if exact is False else jnp.where(thrifty & exact, 1, len(noise))
+    return jax.lax.fori_loop(0, count, keep_better, unsolved(objective))
 
 
-def start_noise(process: Process, key: PRNGKeyArray | None, count: int = 1) -> Float[Array, "count A S 1"]:
+def start_noise(problem: Problem, key: PRNGKeyArray | None, count: int = 1) -> Float[Array, "count A S K"]:
     """Random logits by state. The best policies often run one way round loops, as no symmetric start does."""
-    shape, fixed = (count, *process.leaving.shape, 1), np.random.default_rng(0)
+    process, fixed = problem.process, np.random.default_rng(0)
+    shape = (count, *process.leaving.shape, TRIES if has_shared_form(problem) else 1)
     normal = fixed.normal(size=shape) if key is None else jax.random.normal(require_key(key), shape)
     return as_setting(0.4 * normal, process.rewards.dtype)
 
 
-def cold_start(problem: Problem, objective: Objective, noise: Float[Array, "A S 1"]) -> Float[Array, "A S G"]:
-    """Logits that lean to the optimal actions as far as one visit would justify."""
+def cold_start(
+    problem: Problem, objective: Objective, noise: Float[Array, "A S K"], searched: ArrayLike
+) -> Float[Array, "A S G"]:
+    """Logits that lean to the optimal actions as far as one visit would justify, or else are `searched` for."""
     if problem.method == "self_consistent":
         return jnp.zeros_like(objective.process.rewards)
     # At infinite beta it is the allowed actions that hold the price.
     priced = (objective.beta > 0) | jnp.any(objective.process.allowed != problem.process.allowed)
-    return objective.beta * objective.process.rewards + jnp.where(priced, noise, 0)
+    logits = objective.beta * objective.process.rewards + jnp.where(priced, noise[..., :1], 0)
+    if not has_shared_form(problem):
+        return logits
+    searched = searched & priced & problem.settings.valid & is_navigation(problem) & (problem.alpha < _ONE_WAY)
+    return jnp.where(searched, search_traffic(problem, objective, noise, searched), logits)
 
 
 def warm_start(objective: Objective, logits: Float[Array, "A S G"]) -> Float[Array, "A S G"]:
