@@ -15,6 +15,7 @@ from telicjax.plots.frontiers import plot_equal_utility, plot_frontier
 from telicjax.plots.grids import plot_cell_values
 from telicjax.relevance.frontier import frontier
 from telicjax.relevance.measures import policy_information
+from telicjax.relevance.solver.objective import Weighting
 from telicjax.relevance.solver.runs import MAX_STEPS
 from telicjax.studies.runtime.display import Figures, Tables, map_panels, panels, table_of, tally
 from telicjax.studies.runtime.maps import MapConfig, load_world, navigation_tasks, world_dataset
@@ -33,21 +34,31 @@ class Config(MapConfig, frozen=True, kw_only=True):
     betas: Several[NonNegative]
     methods: Several[Literal["descent", "self_consistent"]]
     max_iterations: Count
+    weighting: Weighting = "fixed"
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     """Every point's information and utility, and its goal information in each state."""
-    world, finite = load_world(config), min(config.betas) < np.inf
+    world, weighting = load_world(config), config.weighting
+    finite = min(config.betas) < np.inf or weighting == "visits"
     tasks = navigation_tasks(world, affordable_goals(world, config.max_pairs, 8, finite_beta=finite), run)
     axes = {"alpha": sorted(set(config.alphas)), "beta": sorted(set(config.betas))}
     methods = sorted(set(config.methods))
+    if weighting == "visits":
+        if "descent" not in methods:
+            raise ValueError('weighting = "visits" needs "descent" among the methods')
+        if len(methods) > 1:
+            run.say("the paper's iteration is left out, as it has no form for visits")
+        methods = ["descent"]
 
     def surface(method: Literal["descent", "self_consistent"]) -> xr.Dataset:
         max_steps = MAX_STEPS if method == "descent" else config.max_iterations
 
         def curve(alpha: Array, beta: Array) -> dict[str, Array]:
-            found = frontier(tasks, beta, alpha=alpha, method=method, key=run.key, max_steps=max_steps)
-            parts = jax.lax.map(lambda policy: policy_information(policy, tasks), found.policy)
+            found = frontier(
+                tasks, beta, alpha=alpha, weighting=weighting, method=method, key=run.key, max_steps=max_steps
+            )
+            parts = jax.lax.map(lambda p: policy_information(p, tasks, weighting=weighting), found.policy)
             fields = {name: getattr(found, name) for name in [*_SCALARS, "status", "steps"]}
             return fields | {"synergy": parts.synergy, "by_state": parts.by_state}
 
@@ -56,7 +67,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
 
     # xarray keeps the name "method" for itself.
     surfaces = xr.concat([surface(method) for method in methods], xr.DataArray(methods, dims="solver"))
-    return world_dataset(config, world, tasks).merge(surfaces)
+    return world_dataset(config, world, tasks).merge(surfaces).assign(weighting=weighting)
 
 
 def tables(results: xr.Dataset) -> Tables:
@@ -84,6 +95,8 @@ def summary(results: xr.Dataset) -> list[str]:
         f"{bits(float(first.state_information)):.3f} of state information; the synergy is "
         f"{bits(float(first.synergy)):.3f}.",
     ]
+    if _per_episode(results):
+        lines.append("Information is summed over an episode; the maps show it for one decision.")
     priced = results.excess.sel(beta=np.isfinite(results.beta) & (results.beta > 0))
     if results.sizes["solver"] == 2 and priced.size:
         ratio = priced.sel(solver="self_consistent") / priced.sel(solver="descent")
@@ -93,6 +106,11 @@ def summary(results: xr.Dataset) -> list[str]:
         )
     tallies = [tally(results.status.sel(solver=m), f"points of {_NAMES[m]}") for m in results.solver.values]
     return lines + tallies
+
+
+def _per_episode(results: xr.Dataset) -> bool:
+    """Earlier releases saved no weighting, and had only the fixed one."""
+    return "weighting" in results and results.weighting.item() == "visits"
 
 
 def _spread(size: int) -> list[int]:
@@ -107,6 +125,8 @@ def _frontiers(results: xr.Dataset) -> Figure:
             curve = results.isel(alpha=index).sel(solver=method)
             plot_frontier(ax, curve.information, -curve.utility, curve.status == 0, label=_NAMES[method])
         ax.set(title=f"alpha {results.alpha.values[index]:g}", ylabel="mean steps to the goal", yscale="log")
+        if _per_episode(results):
+            ax.set_xlabel("information per episode (bits)")
         ax.yaxis.set_major_formatter(ScalarFormatter())
         ax.label_outer()
         ax.legend()
@@ -121,7 +141,7 @@ def _equal_utility(results: xr.Dataset) -> Figure:
         surface = surface.where(surface.status == Status.CONVERGED)
         state, goal, utility = surface.state_information, surface.goal_information, surface.utility
         plot_equal_utility(ax, state, goal, utility, levels, color=f"C{colour}", label=_NAMES[method])
-    ax.set_title("Lines of equal utility, through converged points")
+    ax.set_title("Lines of equal utility, through converged points" + "; per episode" * _per_episode(results))
     ax.legend()
     return figure
 
