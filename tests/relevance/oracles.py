@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import scipy.special
 
 import telicjax as tx
 
@@ -30,7 +31,8 @@ def family(transitions, rewards, weights, discount=0.8, **options):
 
 def dense_transitions(tasks):
     environment = jax.tree.map(np.asarray, tasks.environment)
-    going = environment.probs * ~environment.done * float(tasks.discount)
+    going = environment.probs / environment.probs.sum(2, keepdims=True, dtype=float)
+    going = going * ~environment.done * float(tasks.discount)
     return np.einsum("sam,samt->sat", going, np.eye(environment.n_states)[environment.successors])
 
 
@@ -65,6 +67,24 @@ def dense_lagrangian(probs, tasks, beta, alpha, weighting="fixed"):
     state, goal = dense_information(probs, tasks, weighting)
     utility = np.sum(np.asarray(tasks.weights) * dense_values(probs, tasks))
     return alpha * state + (1 - alpha) * goal - beta * utility
+
+
+def alternated(probs, tasks, beta, alpha):
+    """The Lagrangian under visits, and that of the soft Bellman policy for this policy's marginals."""
+    probs, moves = np.asarray(probs, float), dense_transitions(tasks)
+    probs, active = probs / probs.sum(2, keepdims=True), np.asarray(tasks.solvable & ~tasks.terminal)
+    joint = dense_visits(probs, tasks)[..., None] * probs + 1e-200
+    by_state, by_goal = (joint.sum(axis, keepdims=True) for axis in (0, 1))
+    by_state, by_goal = (np.log(x / x.sum(2, keepdims=True)) for x in (by_state, by_goal))
+    gains = beta * np.asarray(tasks.rewards, float) + alpha * by_goal + (1 - alpha) * by_state
+    better = probs
+    for _ in range(6):
+        going = better * active[..., None]
+        gain = np.sum(going * gains + scipy.special.entr(going), 2, keepdims=True)
+        values = np.linalg.solve(np.eye(len(moves)) - np.einsum("gsa,sat->gst", going, moves), gain)[..., 0]
+        logits = gains + np.einsum("sat,gt->gsa", moves, values)
+        better = scipy.special.softmax(np.where(tasks.allowed, logits, -np.inf), 2)
+    return [dense_lagrangian(policy, tasks, beta, alpha, "visits") for policy in (probs, better)]
 
 
 def listed_transitions(probs, tasks, depth):

@@ -15,13 +15,11 @@ from telicjax.relevance.solver.descent import descend
 from telicjax.relevance.solver.limit import solve_limit
 from telicjax.relevance.solver.objective import Objective, Point, Problem
 from telicjax.relevance.solver.self_consistent import iterate
-from telicjax.relevance.solver.traffic import TRIES, has_shared_form, is_exact, is_navigation, search_traffic
+from telicjax.relevance.solver.traffic import TRIES, has_shared_form, is_exact, search_traffic
 
 MAX_STEPS = 3000
 # Restarts are the default for tables up to this size, where they cost little and local minima differ most.
 _SMALL_TABLE = 2**14
-# Only below this alpha is a one-way tour a better start than none.
-_ONE_WAY = 0.9
 
 
 def solve(
@@ -38,10 +36,10 @@ def solve(
         return solve_limit(problem, needed)
     cheap = start is None and problem.method == "descent" and problem.process.allowed.size <= _SMALL_TABLE
     noise = start_noise(problem, key, restarts or (4 if cheap else 1))
-    thrifty = restarts is None
+    thrifty = as_setting(restarts is None, bool)
     if not (convex and is_traced(beta)):
-        return _best_run(problem, beta, start, noise, as_setting(needed, bool), as_setting(thrifty, bool))
-    found = _best_run(problem, beta, start, noise, needed & jnp.isfinite(beta), as_setting(thrifty, bool))
+        return _best_run(problem, beta, start, noise, as_setting(needed, bool), thrifty)
+    found = _best_run(problem, beta, start, noise, needed & jnp.isfinite(beta), thrifty)
     return choose(jnp.isinf(beta), solve_limit(problem, needed & jnp.isinf(beta)), found)
 
 
@@ -88,7 +86,7 @@ def start_noise(problem: Problem, key: PRNGKeyArray | None, count: int = 1) -> F
 def cold_start(
     problem: Problem, objective: Objective, noise: Float[Array, "A S K"], searched: ArrayLike
 ) -> Float[Array, "A S G"]:
-    """Logits that lean to the optimal actions as far as one visit would justify, or else are `searched` for."""
+    """Logits that lean to the optimal actions as far as one visit would justify, or a `searched` tour's."""
     if problem.method == "self_consistent":
         return jnp.zeros_like(objective.process.rewards)
     # At infinite beta it is the allowed actions that hold the price.
@@ -96,8 +94,7 @@ def cold_start(
     logits = objective.beta * objective.process.rewards + jnp.where(priced, noise[..., :1], 0)
     if not has_shared_form(problem):
         return logits
-    searched = searched & priced & problem.settings.valid & is_navigation(problem) & (problem.alpha < _ONE_WAY)
-    return jnp.where(searched, search_traffic(problem, objective, noise, searched), logits)
+    return search_traffic(problem, objective, noise, searched & priced & problem.settings.valid, logits)
 
 
 def warm_start(objective: Objective, logits: Float[Array, "A S G"]) -> Float[Array, "A S G"]:

@@ -19,7 +19,7 @@ from telicjax.core.status import verdict
 from telicjax.mdp.evaluation import Links
 from telicjax.mdp.process import add_up, centre, log_softmax, sum_actions
 from telicjax.numerics.linear.elimination import factorize, substitute
-from telicjax.numerics.linear.elimination_plan import elimination_plan
+from telicjax.numerics.linear.pattern import plan_of
 from telicjax.numerics.loop import choose, converge
 from telicjax.relevance.solver.objective import Objective, Problem
 
@@ -32,6 +32,8 @@ _STRIDE, _MOMENTUM, _LONGEST_MOVE = 0.25, 0.7, 1.0
 # A fading pull toward the uniform policy lets the widest loops form first, and the local turns after them.
 _HEAT = 0.15
 _FLOOR = -12.0
+# Beyond this alpha a tour is no better a start than noise, nor with slip beyond this price of a step.
+_ONE_WAY_ALPHA, _SLIPPERY_PRICE = 0.2, 0.5
 
 
 class _Tour(NamedTuple):
@@ -41,12 +43,12 @@ class _Tour(NamedTuple):
 
 def has_shared_form(problem: Problem) -> bool:
     """Whether the shapes allow a search: rewards that all goals share, and a world that can be factorized."""
-    process = problem.process
-    shared = process.rewards.shape[2] == 1 < process.weights.shape[1]
-    return bool(problem.weighting == "visits" and shared and process.graph and elimination_plan(process.graph))
+    process, goals = problem.process, problem.process.weights.shape[1]
+    shared = process.rewards.shape[2] == 1 < goals
+    return problem.weighting == "visits" and shared and plan_of(process.graph, goals) is not None
 
 
-def is_navigation(problem: Problem) -> Bool[Array, ""]:
+def _is_navigation(problem: Problem) -> Bool[Array, ""]:
     """Whether every step costs, and each goal ends in one state."""
     process = problem.process
     costly = jnp.all((process.rewards < 0) | ~(process.allowed & process.active[None]))
@@ -56,25 +58,31 @@ def is_navigation(problem: Problem) -> Bool[Array, ""]:
 def is_exact(problem: Problem) -> Bool[Array, ""]:
     """Whether the search minimizes the Lagrangian itself."""
     certain = jnp.all((problem.process.flow == 0) | (problem.process.flow == 1))
-    return is_navigation(problem) & certain & jnp.all(problem.process.leaving == 0) & (problem.alpha == 0)
+    return _is_navigation(problem) & certain & jnp.all(problem.process.leaving == 0) & (problem.alpha == 0)
 
 
 def search_traffic(
-    problem: Problem, objective: Objective, noise: Float[Array, "A S tries"], needed: ArrayLike
+    problem: Problem, objective: Objective, noise: Float[Array, "A S tries"], needed: ArrayLike, plain: Array
 ) -> Float[Array, "A S G"]:
-    """The logits of the best policy for the best `q` found."""
+    """The logits of the best policy for the best `q` found, or the `plain` ones where no search helps."""
     process, dtype = problem.process, noise.dtype
     links = objective.links or Links.of(process)
-    plan, usable = links.plan, (process.allowed & process.active[None]).any(2)
+    plan, usable = (
+        plan_of(process.graph, process.weights.shape[1]),
+        (process.allowed & process.active[None]).any(2),
+    )
     assert plan is not None
     usable |= ~usable.any(0, keepdims=True)
     costs = jnp.where(usable, jnp.maximum(-process.rewards[..., 0], 0), 0)
     usual = costs.sum() / usable.sum()
-    # Beyond these prices of a step the best tours no longer change, and only rounding would.
     wanted = jnp.where(objective.beta > 0, objective.beta * usual, jnp.inf)
+    needed &= _is_navigation(problem) & (problem.alpha < _ONE_WAY_ALPHA)
+    needed &= (wanted < _SLIPPERY_PRICE) | jnp.all(jnp.sum(process.flow > 0, 0) <= 1)
+    # Beyond these prices of a step the best tours hardly change, and rounding would hide them.
     price = jnp.clip(wanted, jnp.minimum(0.3 / costs.shape[1], 0.01), 1.5)
     costs, rounds = costs * price / usual, jnp.clip(20 * price**-0.35, 20, 150).astype(jnp.int32)
-    kept = jnp.exp(-costs)
+    kept, own = jnp.exp(-costs), jnp.arange(costs.shape[1])[None, None]
+    staying = jnp.sum(jnp.where(process.successors == own, process.flow, 0), 0)
     ends, weights = process.solvable & ~process.active, jnp.where(process.active, process.weights, 0)
     # `N` falls exponentially with distance, so it is given most of the range. Pairs beyond that are left out.
     least = float(jnp.finfo(dtype).tiny) ** 0.6
@@ -88,10 +96,9 @@ def search_traffic(
         reach = substitute(plan, factors, sources, transposed=False)
         pull = weights / (reach + least)
         arriving = jnp.sum(pull * reach, 0) / (jnp.sum(jnp.where(ends, reach, 0), 0) + least)
-        # Each goal's own visits cancel here, and take with them the loops that go on past it.
-        flow = substitute(plan, factors, pull - jnp.where(ends, arriving[None], 0), transposed=True)
-        staying = jnp.sum(jnp.where(process.successors == jnp.arange(len(reach)), process.flow, 0), 0)
-        flow = jnp.where(ends, 0, flow)
+        # Taking out what arrives leaves only the visits before the goal is first reached.
+        pull -= jnp.where(ends, arriving[None], 0)
+        flow = jnp.where(ends, 0, substitute(plan, factors, pull, transposed=True))
         onward = add_up(
             lambda p, to: p * jnp.sum(flow * gather(reach, to), 1)[None], links.flow, links.neighbours
         )
@@ -130,4 +137,6 @@ def search_traffic(
     # The gaps make up for a price that was held down, and lead the pairs that were left out.
     rest = jnp.maximum(objective.beta - price / usual, 0)
     rest = jnp.where(best.reach > least, rest, objective.beta - 2 * _FLOOR / usual)
-    return best.log_prior[..., None] + worth + rest[None] * objective.process.rewards
+    return jnp.where(
+        needed, best.log_prior[..., None] + worth + rest[None] * objective.process.rewards, plain
+    )
