@@ -20,6 +20,9 @@ from telicjax.behavior.learners.simulation import replay_task, simulate_choices
 from telicjax.behavior.measures.complexity import PolicyComplexity, policy_complexity
 from telicjax.behavior.measures.estimates import Interval, bootstrap_interval, estimate_information
 from telicjax.behavior.measures.progress import TelicProgress, subject_means, telic_progress
+from telicjax.behavior.population.fitting import fit_population
+from telicjax.behavior.population.priors import Prior
+from telicjax.behavior.population.result import PopulationFit
 from telicjax.bottleneck.goals import EfficiencyCurve, GoalClusters, cluster_goals, efficiency_curve
 from telicjax.bottleneck.multivariate import MultivariateBottleneck, multivariate_bottleneck
 from telicjax.bottleneck.plain import Bottleneck, bottleneck_curve, information_bottleneck
@@ -151,7 +154,9 @@ __all__ = [
     "Options",
     "PolicyComplexity",
     "PolicyInformation",
+    "PopulationFit",
     "PredictiveCurves",
+    "Prior",
     "Projection",
     "QLearner",
     "Reachability",
@@ -196,6 +201,7 @@ __all__ = [
     "entropy",
     "estimate_information",
     "fit_model",
+    "fit_population",
     "fit_trade_off",
     "frontier",
     "gaussian_log_mass",

@@ -1,0 +1,1 @@
+"""Hierarchical fits of a learner, with effects of groups, conditions and covariates."""
