@@ -17,22 +17,11 @@ from telicjax.policies.distributions import Categorical, Distribution
 from telicjax.policies.networks import MLPPolicy
 from telicjax.policies.rollouts import action_space
 from telicjax.policies.snapshots import parametrized
+from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.learning.actor_critic.scaling import is_index
 from telicjax.worlds.simulated_tasks import SimulatedTasks, described
 
-HP = {
-    "trace": 0.6,
-    "epochs": 1,
-    "cspread": 0.5,
-    "sight": 30.0,
-    "critic": 1e-2,
-    "policy": 1e-2,
-    "default": 5e-3,
-    "strength": 0.7,
-    "spread": 0.5,
-}
 WIDTH = 64
-ARCH = [64, 2]
 SPREAD = 0.5
 """That of an index's row in a new network. Smaller rows leave it linear, slow to relate goal to state."""
 
@@ -68,10 +57,10 @@ def cast(
             raise ValueError(
                 "give the Simulator an action_space, or pass a policy, to say what the actions are"
             )
-        policy = network(seen, sizes, space, keys[0], ARCH[0], ARCH[1])
+        policy = network(seen, sizes, space, keys[0], WIDTH, 2)
     actor, space = prepared("policy", policy, seen, "(goal, observation)")
     if default is None:
-        default = network(observation, sizes[parts:], space, keys[1], WIDTH, _depth(observation, 2))
+        default = _new_default(observation, sizes[parts:], space, keys[1], 2)
     blind = default_actor("default", default, observation, "the observation alone", space)
     for name, learner in {"policy": actor, **({"default": blind} if learn_default else {})}.items():
         if not any(leaf.size for leaf in jax.tree.leaves(learner.parameters)):
@@ -79,7 +68,7 @@ def cast(
                 f"{name} holds no floating-point array to learn. "
                 "Keep its parameters in an equinox module or an equinox.Partial, not in a closure"
             )
-    goal_default = network(goal, sizes[:parts], space, keys[2], WIDTH // 2, _depth(goal, 1))
+    goal_default = _new_default(goal, sizes[:parts], space, keys[2], 1)
     by_goal = default_actor("goal_default", goal_default, goal, "the goal", space)
     ranges = tuple(size for size, part in zip(sizes, jax.tree.leaves(seen), strict=True) if is_index(part))
     return Cast(
@@ -87,10 +76,13 @@ def cast(
     )
 
 
-def _depth(seen: PyTree, depth: int) -> int:
+def _new_default(
+    seen: PyTree, sizes: tuple[int, ...], space: ActionSpace, key: PRNGKeyArray, depth: int
+) -> PyTree:
     """One index needs only a table."""
-    parts = jax.tree.leaves(seen)
-    return 0 if len(parts) == 1 and is_index(parts[0]) else depth
+    if len(sizes) == 1 and is_index(jax.tree.leaves(seen)[0]) and not isinstance(space, tuple):
+        return TabularPolicy.uniform(sizes[0], space)
+    return network(seen, sizes, space, key, WIDTH * depth // 2, depth)
 
 
 def network(
@@ -102,9 +94,7 @@ def network(
         raise ValueError(f"actions have shape {list(space)}, and our networks give vectors: pass a policy")
     actions = (space or (1,))[0] if gaussian else space
     policy = MLPPolicy(sizes, actions, key=key, width=width, depth=depth, gaussian=gaussian)
-    if not depth:
-        return policy
-    first = policy.layers[0].with_rows(list(map(is_index, jax.tree.leaves(seen))), HP.get("spread", SPREAD))
+    first = policy.layers[0].with_rows(list(map(is_index, jax.tree.leaves(seen))), SPREAD)
     return eqx.tree_at(lambda p: p.layers[0], policy, first)
 
 

@@ -1,8 +1,9 @@
 """What fresh episodes say of a trained policy: its objective, and what one more improvement would gain."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
@@ -10,12 +11,15 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import choose
 from telicjax.policies.base import AbstractPolicy
+from telicjax.policies.distributions import Distribution, Normal
+from telicjax.policies.rollouts import World
 from telicjax.relevance.learned.trade_off import TradeOff
 from telicjax.telic.learning.actor_critic.learner import Problem, cast_like
 from telicjax.worlds.simulated_tasks import TaskState
+from telicjax.worlds.simulator import Simulator
 
 BRANCHES = 4
-"""Two actions are each tried twice from a decision."""
+"""From a decision there are two trials, each of two actions."""
 
 
 class Audit(NamedTuple):
@@ -24,7 +28,7 @@ class Audit(NamedTuple):
     Attributes:
         means: of the goal's information, the state's, the return and the objective.
         errors: their standard errors.
-        gain: an upper confidence bound on what the better of two actions at each decision would save.
+        gain: an upper confidence bound on what a step of soft policy improvement would save.
         cut: the share of episodes that the horizon ended.
     """
 
@@ -46,72 +50,102 @@ class _Walk(NamedTuple):
     Attributes:
         sums: the three sums, with information as KL, and the objective with it as sampled ratios.
         kept: one of its decisions, drawn by their discounts, whose sum is `weight`.
+        score: the `_score` of its first action.
     """
 
     place: _Place
     sums: Float[Array, " 4"]
     kept: _Place
     weight: Float[Array, ""]
+    score: Float[Array, " D"]
 
 
 def audit(
     problem: Problem[TradeOff], actors: Sequence[AbstractPolicy], size: int, key: PRNGKeyArray
 ) -> Audit:
     """From `size` episodes of the first actor against the others, and as many branches off them."""
-    (start_key, *keys), env, count = jax.random.split(key, 3), problem.env, size // BRANCHES
+    (start_key, *keys), policy, count = jax.random.split(key, 3), actors[0], size // BRANCHES
+    reset, observe, _ = _functions(problem.env)
 
     def begin(key: PRNGKeyArray) -> _Place:
-        state = env.reset(key)  # pyright: ignore[reportAttributeAccessIssue]
-        return _Place(state, actors[0].start(env.observe(state)), jnp.int32(0))  # pyright: ignore
+        state = reset(key)
+        return _Place(state, policy.start(observe(state)), jnp.int32(0))
+
+    def first_score(place: _Place) -> Array:
+        choice = policy(observe(place.state), place.memory)
+        return _score(choice, choice.sample(key))
+
+    places, lanes = jax.vmap(begin)(jax.random.split(start_key, size)), jnp.arange(size)
+    (_, parts), dtype = eqx.filter_eval_shape(jax.vmap(first_score), places).shape, places.state.reward.dtype
 
     def stage(places: _Place, inputs: tuple) -> tuple[_Place, tuple]:
-        walks = _walk(problem, actors, places, *inputs)
+        zeros = (jnp.zeros((size, *shape), dtype) for shape in ((4,), (), (parts,)))
+        walks = _walked(problem, actors, _Walk(places, next(zeros), places, *zeros), *inputs)
         kept = jax.tree.map(lambda leaf: leaf[lanes // BRANCHES], walks.kept)
-        return kept, (walks.sums, walks.weight, ~walks.place.state.over)
+        return kept, (walks.sums, walks.weight, walks.score, ~walks.place.state.over)
 
-    # Among four branches the first action is a, b, a, b, and the luck after it x, x, y, y.
-    lanes = jnp.arange(size)
-    firsts, lucks = jnp.stack([lanes, lanes - (lanes & 2)]), jnp.stack([lanes, lanes // 2])
-    places = jax.vmap(begin)(jax.random.split(start_key, size))
-    sums, weights, cut = jax.lax.scan(stage, places, (firsts, lucks, jnp.stack(keys)))[1]
+    # Among four branches the luck is x, x, y, y, and the first action a, b, a, b, or if Gaussian a, b, c, d.
+    firsts = jnp.stack([lanes, lanes if parts else lanes - (lanes & 2)])
+    lucks = jnp.stack([lanes, lanes // 2])
+    sums, weights, scores, cut = jax.lax.scan(stage, places, (firsts, lucks, jnp.stack(keys)))[1]
 
-    costs = sums[1, :, 3].reshape(count, 2, 2)
+    gain = _gain(
+        weights[0, :count], sums[1, :, 3].reshape(count, 2, 2), scores[1].reshape(count, 2, 2, parts)
+    )
+    values = sums[0].at[:, 3].set(matmul(sums[0, :, :3], problem.aim.prices.astype(dtype)))
+    return Audit(values.mean(0), values.std(0, ddof=1) / size**0.5, gain, cut[0].mean(dtype=dtype))
+
+
+def _gain(
+    weights: Float[Array, " N"], costs: Float[Array, "N 2 2"], scores: Float[Array, "N 2 2 D"]
+) -> Array:
+    """One trial chooses and the other pays, so that luck gains nothing.
+
+    Small advantages give half their variance, which is what a step of soft policy iteration saves. A Gaussian
+    can use only their projection on its scores.
+    """
     first, second = (costs[..., 0] - costs[..., 1]).T
-    # Each trial chooses and the other pays. Small differences give half their variance, as a soft step gains.
-    gains = weights[0, :count] * (first * jnp.tanh(second / 2) + second * jnp.tanh(first / 2)) / 4
+    gains = weights * (first * jnp.tanh(second / 2) + second * jnp.tanh(first / 2)) / 4
+    if scores.size:
+        gains *= (scores[:, :, 0] - scores[:, :, 1]).prod(1).sum(-1) / 2
     # The largest difference stands for one that was too rare to show in both trials.
-    rare = jnp.max(weights[0, :count] * jnp.abs(first * jnp.tanh(first / 2))) / (4 * count)
-    gain = jnp.maximum(gains.mean(), 0) + 2 * gains.std() / count**0.5 + rare
-    values = sums[0].at[:, 3].set(matmul(sums[0, :, :3], problem.aim.prices.astype(sums.dtype)))
-    return Audit(values.mean(0), values.std(0, ddof=1) / size**0.5, gain, cut[0].mean(dtype=gain.dtype))
+    rare = jnp.max(weights * first * jnp.tanh(first / 2)) / (4 * len(gains))
+    return jnp.maximum(gains.mean(), 0) + 2 * gains.std() / len(gains) ** 0.5 + rare
 
 
-def _walk(
+def _score(choice: Distribution, action: Array) -> Float[Array, " D"]:
+    """For a Gaussian, the derivatives of an action's log-density, scaled to unit variance. Else nothing."""
+    if not isinstance(choice, Normal):
+        return jnp.zeros(0)
+    noise = ((action - choice.mean) / choice.scale).reshape(-1)
+    return jnp.concatenate([noise, (noise**2 - 1) / 2**0.5])
+
+
+def _walked(
     problem: Problem[TradeOff],
     actors: Sequence[AbstractPolicy],
-    places: _Place,
+    walks: _Walk,
     firsts: Int[Array, " N"],
     lucks: Int[Array, " N"],
     key: PRNGKeyArray,
 ) -> _Walk:
     """To each episode's end. Lanes share the noise of their first action, or all other noise, by number."""
-    (policy, *defaults), aim, env = actors, problem.aim, problem.env
-    dtype = places.state.reward.dtype
+    (policy, *defaults), aim, (_, observe, move) = actors, problem.aim, _functions(problem.env)
 
     def running(place: _Place) -> Bool[Array, ""]:
         return ~place.state.over & (place.time < problem.horizon)
 
-    def step(walk: _Walk, keys: tuple, uniform: Array, discount: Array) -> _Walk:
-        (state, memory, time), seen = walk.place, env.observe(walk.place.state)  # pyright: ignore
+    def step(walk: _Walk, keys: tuple, uniform: Array, taken: Array) -> _Walk:
+        (state, memory, time), seen, discount = walk.place, observe(walk.place.state), aim.discount**taken
         choice, usual = policy(seen, memory), [default(seen) for default in defaults]
         action = choice.sample(keys[0])
-        arrival = cast_like(env.step(keys[1], state, action)[0], state)  # pyright: ignore[reportAttributeAccessIssue]
+        arrival = cast_like(move(keys[1], state, action)[0], state)
         ratios = jnp.stack([*(choice.log_prob(action) - q.log_prob(action) for q in usual), arrival.reward])
         terms = jnp.stack([*map(choice.divergence, usual), arrival.reward, jnp.sum(ratios * aim.prices)])
-        onward = _Place(arrival, policy.update(memory, seen, action, env.observe(arrival)), time + 1)  # pyright: ignore
-        weight = walk.weight + discount
+        onward = _Place(arrival, policy.update(memory, seen, action, observe(arrival)), time + 1)
+        weight, score = walk.weight + discount, jnp.where(taken == 0, _score(choice, action), walk.score)
         kept = choose(uniform * weight < discount, walk.place, walk.kept)
-        moved = cast_like(_Walk(onward, walk.sums + discount * terms, kept, weight), walk)
+        moved = cast_like(_Walk(onward, walk.sums + discount * terms, kept, weight, score), walk)
         return choose(running(walk.place), moved, walk)
 
     def advance(carry: tuple[_Walk, Array]) -> tuple[_Walk, Array]:
@@ -119,8 +153,13 @@ def _walk(
         action_key, world_key, keep_key = jax.random.split(jax.random.fold_in(key, taken), 3)
         keyed = jax.vmap(jax.random.fold_in, (None, 0))
         keys = keyed(action_key, jnp.where(taken == 0, firsts, lucks)), keyed(world_key, lucks)
-        uniforms = jax.random.uniform(keep_key, lucks.shape, dtype)
-        return jax.vmap(step, (0, 0, 0, None))(walks, keys, uniforms, aim.discount**taken), taken + 1
+        uniforms = jax.random.uniform(keep_key, lucks.shape, walks.weight.dtype)
+        return jax.vmap(step, (0, 0, 0, None))(walks, keys, uniforms, taken), taken + 1
 
-    first = _Walk(places, jnp.zeros((len(lucks), 4), dtype), places, jnp.zeros(len(lucks), dtype))
-    return jax.lax.while_loop(lambda c: running(c[0].place).any(), advance, (first, jnp.int32(0)))[0]
+    return jax.lax.while_loop(lambda c: running(c[0].place).any(), advance, (walks, jnp.int32(0)))[0]
+
+
+def _functions(env: World) -> tuple:
+    """`reset`, `observe` and `step`, all of which the tasks' world has."""
+    simulator = cast(Simulator, env)
+    return simulator.reset, simulator.observe, simulator.step

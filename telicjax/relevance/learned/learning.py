@@ -1,14 +1,14 @@
 """Training a goal-conditioned policy to take in little information, from nothing but episodes."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import (
     as_setting,
@@ -19,24 +19,21 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
-from telicjax.core.logspace import safe_divide
 from telicjax.core.random import threefry_key
-from telicjax.core.sharding import jit
-from telicjax.core.status import RUNNING, Status
+from telicjax.core.status import Status
 from telicjax.core.tracing import traced
-from telicjax.numerics.implicit import detach
-from telicjax.numerics.loop import converge
 from telicjax.numerics.training import Optimizer
 from telicjax.policies.rollouts import Stage
 from telicjax.relevance.learned import actors
-from telicjax.relevance.learned.audit import BRANCHES, audit
+from telicjax.relevance.learned.audit import BRANCHES
 from telicjax.relevance.learned.result import LearnedInformation
+from telicjax.relevance.learned.rounds import Plan, train
 from telicjax.relevance.learned.trade_off import Payments, TradeOff
-from telicjax.telic.learning.actor_critic.learner import SEGMENT, Learner, Problem, start, update
+from telicjax.telic.learning.actor_critic.learner import Problem
 from telicjax.worlds.simulated_tasks import SimulatedTasks
 
-# Fewer updates cannot show that the objective has stopped falling.
-_LEAST_UPDATES = 40
+# The updates in the first of three rounds, and in all of them.
+_FIRST, _MOST = 1000, 7000
 _FAULTS = (
     "a goal or an observation holds NaN or an infinite value",
     "policy gave NaN: an integer goal or observation is outside its inputs, or its arrays hold NaN",
@@ -56,7 +53,7 @@ def learn_relevant_information(
     default: PyTree = None,
     learn_default: bool = True,
     bonus: Callable[[PyTree, PyTree], ArrayLike] | None = None,
-    steps: int = 1000,
+    steps: int | None = None,
     n_samples: int = 64,
     optimizer: optax.GradientTransformation | None = None,
     test_episodes: int = 4096,
@@ -74,11 +71,14 @@ def learn_relevant_information(
         alpha: from 0, where only the goal's information costs, to 1, where only the state's does.
         key: seeds the networks and the episodes.
         policy: where to start. It observes `(goal, observation)`; by default an `MLPPolicy` 64 wide.
-        default: the same for `q(a|s)`, which observes only the observation.
+            Where the tasks say what is `legal`, it is renormalized over that, and is returned without.
+        default: the same for `q(a|s)`, which observes only the observation; by default a table if that is
+            one integer.
         learn_default: `False` keeps `default` as it is, as a prior for new tasks.
         bonus: `(goal, observation) -> number`. In training, arriving there pays this much more reward, over
             the square root of the times that the observation has been seen.
-        steps: the updates. Learning rates fall to 0 over them, so all are used.
+        steps: the updates in one round of training. Learning rates fall to 0 over them, so all are used. By
+            default there are rounds of 1,000, 2,000 and 4,000, up to the first that converges.
         n_samples: the environments that run side by side, for 32 steps an update.
         optimizer: for the policy, which needs none.
         test_episodes: the fresh episodes behind the result's numbers.
@@ -100,7 +100,8 @@ def learn_relevant_information(
     valid = require(lambda xp, b: xp.isfinite(b) & (b >= 0), beta, message=message)
     valid &= require_within("alpha", alpha, 0, 1) & require_within("tolerance", tolerance, 0, np.inf)
     valid &= require_within("discount", tasks.discount, 0, 1)
-    steps, size = require_count("steps", steps, 0), require_count("n_samples", n_samples, 4)
+    lengths = (_FIRST, _MOST) if steps is None else (require_count("steps", steps, 0),) * 2
+    size = require_count("n_samples", n_samples, 4)
     episodes = -(-require_count("test_episodes", test_episodes, 64) // BRANCHES) * BRANCHES
     if not isinstance(learn_default, bool):
         raise ValueError(f"learn_default must be True or False, not {learn_default!r}")
@@ -115,79 +116,20 @@ def learn_relevant_information(
         bonus = traced(lambda *seen, f=bonus: jnp.asarray(f(*seen), float), *stage.observation, name="bonus")
         require_shape("what bonus returns", bonus.output, (), (1,))
     prices = as_setting(beta), as_setting(alpha), as_setting(tasks.discount)
-    aim = TradeOff(
-        *prices, defaults, learn_default, bonus, cast.ranges, size, jax.tree.map(np.asarray, actors.HP)
-    )
+    aim = TradeOff(*prices, defaults, learn_default, bonus, cast.ranges, size)
     updates = None if optimizer is None else Optimizer(optimizer, first)
     problem = Problem(first, build, stage.world(build(first)), Payments(), tasks.horizon, size, aim, updates)
 
-    found, faults = _learn(problem, steps, episodes, as_setting(tolerance), as_setting(valid, bool), key)
+    capacity = lengths[1] and max(lengths[1], _MOST)
+    plan = Plan(*(as_setting(n, np.int32) for n in lengths), capacity, episodes, as_setting(tolerance))
+    found, faults = train(problem, plan, as_setting(valid, bool), key)
     if not is_traced(faults) and found.status == Status.INVALID_INPUT:
         cause = (
             _FAULTS[np.argmax(faults)] if faults.any() else "a sum of rewards or of information is not finite"
         )
         raise ValueError(f"{cause} (after {int(found.steps)} updates)")
-    trained = tuple(map(eqx.combine, (found.policy, found.default, found.goal_default), cast.policies))
-    return eqx.tree_at(
-        lambda r: (r.policy, r.default, r.goal_default), found, trained, is_leaf=lambda x: x is None
-    )
-
-
-class _Run(NamedTuple):
-    learner: Learner
-    means: Float[Array, "steps 3"]
-
-
-@jit
-def _learn(
-    problem: Problem[TradeOff], steps: int, episodes: int, tolerance: Array, valid: Array, key: PRNGKeyArray
-) -> tuple[LearnedInformation, Bool[Array, " 5"]]:
-    """The result, whose policies are only their parameters, and which kinds of fault ended training."""
-    problem, (start_key, training_key, testing_key) = detach(problem), jax.random.split(key, 3)
-
-    def trip(run: _Run) -> tuple[_Run, Array, Array]:
-        taken = run.learner.updates
-        left = 1 - taken.astype(run.means.dtype) / steps
-        learner, valid = update(problem, run.learner, left, jax.random.fold_in(training_key, taken))
-        estimate = learner.course.estimate
-        means = run.means.at[taken].set(jnp.where(estimate.weight > 0, estimate.mean, jnp.nan))
-        return _Run(learner, means), jnp.zeros(()), jnp.where(valid, RUNNING, Status.INVALID_INPUT)
-
-    learner = start(problem, start_key)
-    run = _Run(learner, jnp.full((steps, 3), jnp.nan, learner.dtype))
-    if steps:
-        run, status, *_ = converge(trip, run, max_steps=steps, valid=valid, vectorized=True)
-        valid = status != Status.INVALID_INPUT
-    (learner, means), aim = run, problem.aim
-    seen = audit(
-        problem,
-        (problem.actor(learner.parameters), *aim.others(problem, learner.course)),
-        episodes,
-        testing_key,
-    )
-    valid &= jnp.isfinite(seen.means).all()
-
-    scale, objectives = jnp.abs(aim.prices * seen.means[:3]).sum(), (means * aim.prices[None]).sum(1)
-    tenth = 10 * jnp.arange(steps) // max(steps, 1)
-    fall = jnp.mean(objectives, where=tenth == 7) - jnp.mean(objectives, where=tenth == 9)
-    # With nothing at stake, as at beta 0, a share would be one of rounding errors.
-    scale = jnp.maximum(scale, 0.1)
-    residual = safe_divide(seen.gain, scale)
-    settled = (steps >= _LEAST_UPDATES) & (residual <= tolerance) & (fall <= tolerance * scale)
-    blind = (
-        (steps > 0)
-        & (aim.beta > 0)
-        & ~learner.course.estimate.varied[2]
-        & (seen.errors[2] <= 1e-6 * jnp.abs(seen.means[2]))
-    )
-    status = jnp.where(blind, Status.TOO_FEW_SAMPLES, jnp.where(settled, Status.CONVERGED, Status.STEP_LIMIT))
-    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
-    residual, numbers, errors, cut = (
-        jnp.where(valid, x, jnp.nan) for x in (residual, seen.means, seen.errors, seen.cut)
-    )
-    curves = objectives, means[:, 2], jnp.arange(1, steps + 1, dtype=means.dtype) * (problem.size * SEGMENT)
-    policies = problem.policy(learner.parameters), *learner.course.defaults
-    found = LearnedInformation(
-        status, residual, learner.updates, *policies, *numbers, *errors, cut, *curves, aim.beta, aim.alpha
-    )
-    return found, learner.course.faults
+    policies = map(eqx.combine, (found.policy, found.default, found.goal_default), cast.policies)
+    length = lengths[1] if is_traced(found.steps) else int(found.steps)
+    curves = (curve[:length] for curve in (found.objectives, found.utilities, found.env_steps))
+    names = "policy", "default", "goal_default", "objectives", "utilities", "env_steps"
+    return dataclasses.replace(found, **dict(zip(names, (*policies, *curves), strict=True)))

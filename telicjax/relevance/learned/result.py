@@ -13,8 +13,9 @@ class LearnedInformation(AbstractResult):
     """A trained policy and its defaults, with means over fresh episodes, in nats an episode.
 
     Information is measured against the defaults, so it is an upper bound, as the objective is. The
-    residual bounds what one more step of policy improvement would gain, as a share of
-    `information + β |utility|`. It cannot tell a local minimum from the best one.
+    residual is the larger of two shares of `information + β |utility|`: a confidence bound on what one more
+    step of policy improvement would gain, and how far the objective fell in the last round's second half.
+    It cannot tell a local minimum from the best one.
 
     Attributes:
         policy: `π(a|s, g)`, which observes `(goal, observation)`.
@@ -26,14 +27,14 @@ class LearnedInformation(AbstractResult):
         utility: the mean return.
         objective_error: a standard error, as the next three are.
         cut: the share of episodes that the horizon ended.
-        objectives: after each update, the objective over recent training episodes; NaN until one ends.
+        objectives: after each update, the objective over recent training episodes; NaN at the very start.
         utilities: the same for the return.
         env_steps: after each update, the environment steps that training has used.
 
     Examples:
         >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2]).simulated(20)
         >>> learned = tx.learn_relevant_information(tasks, beta=1.0, key=jax.random.key(0), steps=200)
-        >>> print(learned.env_steps[:2], learned.objectives[-1] < learned.objectives[0])
+        >>> print(learned.env_steps[:2], learned.objectives[-1] < learned.objectives[1])
         [2048. 4096.] True
     """
 
@@ -56,7 +57,7 @@ class LearnedInformation(AbstractResult):
     alpha: Float[Array, ""]
     _advice: ClassVar[dict[Status, str]] = {
         Status.STEP_LIMIT: "The numbers are this policy's, but it is not shown to be near a minimum. Raise "
-        "steps, or give a wider policy; objectives shows how learning went.",
+        "steps if objectives was still falling. If not, raise test_episodes or give a wider policy.",
         Status.TOO_FEW_SAMPLES: "Every episode had the same return, so there was nothing to learn from. "
         "Raise the horizon or steps, or give a bonus.",
         Status.INVALID_INPUT: "A setting is out of range, or a reward, an observation or a policy gave NaN "

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from telicjax.numerics.linear.dense import matmul
 from telicjax.policies.acting import as_policy
 from telicjax.policies.base import AbstractPolicy
-from telicjax.relevance.learned.actors import Actor, Partly
+from telicjax.relevance.learned.actors import SPREAD, Actor, Partly
 from telicjax.telic.learning.actor_critic.collection import Move, Segment, View
 from telicjax.telic.learning.actor_critic.estimate import Estimate
 from telicjax.telic.learning.actor_critic.learner import Batch, Direction, Pace, Problem, Recipe, flat
@@ -27,7 +27,14 @@ from telicjax.worlds.simulated_tasks import TaskState
 
 # What each default sees of `(goal, observation)`.
 _PARTS = 1, 0
+# The counts behind a bonus. Observations with one hash share a count.
 _SLOTS = 65521
+_RATE, _DEFAULT_RATE, _TRACE = 1e-2, 7e-3, 0.7
+# The steps ahead that count at first, and the largest standard deviation of a step's tilt, in nats.
+_SIGHT, _STRENGTH = 30, 0.7
+# The shares of a round for which the defaults wait, and then gather speed. Defaults that follow at once settle
+# on one-way circuits before the policy knows the short routes; slow ones never get there at low beta.
+_HOLD, _RAMP = 0.15, 0.25
 
 
 class Payment(NamedTuple):
@@ -65,8 +72,8 @@ class Course(NamedTuple):
         faults: whether the last segment had an invalid observation, choice, reward, default or bonus.
     """
 
-    defaults: tuple[PyTree, PyTree]
-    memories: tuple[PyTree, PyTree]
+    defaults: tuple[PyTree, ...]
+    memories: tuple[PyTree, ...]
     sums: Float[Array, "N 3"]
     estimate: Estimate
     variance: Float[Array, ""]
@@ -85,11 +92,10 @@ class TradeOff(NamedTuple):
     bonus: Callable[[PyTree, PyTree], Array] | None
     ranges: tuple[int, ...]
     size: int
-    hp: dict
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self.hp["trace"], self.hp["epochs"], ranges=self.ranges, spread=self.hp["cspread"])
+        return Recipe(_TRACE, 1, ranges=self.ranges, spread=SPREAD, patient=True)
 
     @property
     def prices(self) -> Float[Array, " 3"]:
@@ -97,11 +103,10 @@ class TradeOff(NamedTuple):
         return jnp.stack([1 - self.alpha, self.alpha, -self.beta])
 
     def pace(self, updates: Array, left: Array, horizon: int) -> Pace:
-        """A short sight learns quickly, and by the middle of the run the discount is the tasks' own."""
-        hp = self.hp
+        """A short sight learns quickly, and by the middle of a round the discount is the tasks' own."""
         early, slowing = jnp.maximum(2 * left - 1, 0), left * jnp.minimum((updates + 1) / 20, 1)
-        discount = self.discount * (1 - early**2 / hp["sight"])
-        return Pace(1 / (1 + updates / 16), slowing, hp["critic"] * slowing, discount, 1 - early, left)
+        discount = self.discount * (1 - early**2 / _SIGHT)
+        return Pace(1 / (1 + updates / 16), slowing, _RATE * slowing, discount, 1 - early, left)
 
     def others(self, problem: Problem, course: Course | None) -> tuple[AbstractPolicy, ...]:
         found = [actor.parameters for actor in self.defaults] if course is None else course.defaults
@@ -109,11 +114,15 @@ class TradeOff(NamedTuple):
         return tuple(Partly(as_policy(actor.build(parameters)), part) for actor, parameters, part in triples)
 
     def start(self, view: View, dtype: jnp.dtype) -> tuple[Course, int]:
-        first = self.defaults[0].parameters, self.defaults[1].parameters
-        memories, sums = (Adam(0).init(first[0]), Adam(0).init(first[1])), jnp.zeros((self.size, 3), dtype)
+        sums = jnp.zeros((self.size, 3), dtype)
         visits = jnp.zeros(0 if self.bonus is None else _SLOTS, jnp.int32)
         recent = Estimate.none(3, dtype), jnp.zeros((), dtype)
-        return Course(first, memories, sums, *recent, visits, jnp.zeros(5, bool)), 1
+        return self.restarted(Course((), (), sums, *recent, visits, jnp.zeros(5, bool))), 1
+
+    def restarted(self, course: Course) -> Course:
+        """With the defaults as they were given."""
+        first = tuple(actor.parameters for actor in self.defaults)
+        return course._replace(defaults=first, memories=tuple(map(Adam(0).init, first)))
 
     def rewards(self, problem: Problem, course: Course, batch: Batch) -> tuple[Course, Array]:
         segment, paid = batch.segment, batch.segment.readings
@@ -138,13 +147,13 @@ class TradeOff(NamedTuple):
     def steer(
         self, problem: Problem, course: Course, batch: Batch, rewards: Array, advantages: Array
     ) -> tuple[Course, Direction]:
-        segment, pace, hp = batch.segment, batch.pace, self.hp
+        segment, pace = batch.segment, batch.pace
         advantages = jnp.where(segment.readings.decided, advantages.reshape(segment.ended.shape), 0)
         variance = course.variance + pace.share * (jnp.mean(advantages**2) - course.variance)
         # A weight of 1 is a whole step of policy iteration, beyond which the policy would overshoot.
-        tilt = advantages * jnp.minimum(hp["strength"] * jax.lax.rsqrt(variance), 1)
+        tilt = advantages * jnp.minimum(_STRENGTH * jax.lax.rsqrt(variance), 1)
         valid = ~course.faults.any() & jnp.isfinite(variance)
-        rate = hp["policy"] * pace.slowing
+        rate = _RATE * pace.slowing
         direction = Direction(tilt, segment.choices[0], jnp.zeros_like(variance), rate, valid)
         fitted = [self._fitted(which, course, batch) for which in range(2)]
         defaults, memories = zip(*fitted, strict=True)
@@ -162,10 +171,8 @@ class TradeOff(NamedTuple):
         parts = batch.standard.parts
         standard = Standard(parts[:goal_parts] if which else parts[goal_parts:])
         seen = jax.tree.map(lambda leaf: leaf[:-1], seen[_PARTS[which]])
-        steps, optimizer = (
-            (seen, segment.choices[0], self._weights(segment)),
-            Adam(self.hp["default"] * batch.pace.slowing, standard),
-        )
+        rate = _DEFAULT_RATE * batch.pace.slowing * jnp.clip((1 - batch.pace.left - _HOLD) / _RAMP, 0, 1) ** 2
+        steps, optimizer = (seen, segment.choices[0], self._weights(segment)), Adam(rate, standard)
 
         def build(parameters: PyTree) -> AbstractPolicy:
             return as_policy(self.defaults[which].build(parameters))

@@ -38,6 +38,8 @@ class Recipe(NamedTuple):
         fresh: whether a network that has never learned is first fitted to the observations' units.
         ranges: those of the observation's indices, where they are known.
         spread: that of the entries in the critic's rows for an index; by default that of any weight.
+        patient: whether an episode that the horizon cuts counts as going on, so far as the critic is not yet
+            shown the time. Otherwise a cut would look like an arrival that nothing explains.
     """
 
     trace: float
@@ -45,6 +47,7 @@ class Recipe(NamedTuple):
     fresh: bool = True
     ranges: tuple[int, ...] = ()
     spread: float | None = None
+    patient: bool = False
 
 
 class Pace(NamedTuple):
@@ -189,7 +192,7 @@ def update(
     batch = Batch(segment, (numbers - moments.mean[None, None]) / moments.scale[None, None], standard, pace)
 
     course, rewards = aim.rewards(problem, learner.course, batch)
-    critic, critics, advantages = _criticize(aim.recipe, learner, batch, indices, rewards)
+    critic, critics, advantages = _criticize(problem, learner, batch, indices, rewards)
     course, direction = aim.steer(problem, course, batch, rewards, advantages)
     parameters, memory = _improve(problem, learner, batch, direction)
     learner = Learner(learner.updates + 1, parameters, critic, (memory, critics), lanes, moments, course)
@@ -197,10 +200,10 @@ def update(
 
 
 def _criticize(
-    recipe: Recipe, learner: Learner, batch: Batch, indices: list[Array], rewards: Array
+    problem: Problem, learner: Learner, batch: Batch, indices: list[Array], rewards: Array
 ) -> tuple[Critic, PyTree, Array]:
     """The critic fitted to the segment, its optimizer's memory, and the advantages that it then gives."""
-    (segment, numbers, _, pace), critic = batch, learner.critic
+    (segment, numbers, _, pace), critic, recipe = batch, learner.critic, problem.aim.recipe
     rows = critic.layers[0].weights[1:]
     inputs = (
         numbers.at[..., -1 - segment.readings.values.shape[-1] :].multiply(pace.history),
@@ -209,7 +212,11 @@ def _criticize(
 
     def credit(critic: Critic) -> tuple[Array, Array]:
         values = jax.vmap(jax.vmap(critic))(inputs)
-        return assign_credit(values, rewards.astype(values.dtype), segment.ended, pace.discount, recipe.trace)
+        paid = rewards.astype(values.dtype)
+        if recipe.patient:
+            cut = segment.views.time[:-1, :, None] + 1 >= problem.horizon
+            paid = jnp.where(cut, paid + (1 - pace.history) * (values[:-1] - paid), paid)
+        return assign_credit(values, paid, segment.ended, pace.discount, recipe.trace)
 
     targets, before = credit(critic)[1], jax.tree.map(lambda leaf: leaf[:-1], inputs)
     critic, optimizer = critic.rescaled(flat(targets), pace.share), Adam(pace.critic_rate)
