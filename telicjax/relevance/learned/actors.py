@@ -59,9 +59,11 @@ def cast(
             )
         policy = network(seen, sizes, space, keys[0], WIDTH, 2)
     actor, space = prepared("policy", policy, seen, "(goal, observation)")
+    _require_rows("policy", policy, seen, sizes)
     if default is None:
         default = _new_default(observation, sizes[parts:], space, keys[1], 2)
     blind = default_actor("default", default, observation, "the observation alone", space)
+    _require_rows("default", default, observation, sizes[parts:])
     for name, learner in {"policy": actor, **({"default": blind} if learn_default else {})}.items():
         if not any(leaf.size for leaf in jax.tree.leaves(learner.parameters)):
             raise ValueError(
@@ -74,6 +76,20 @@ def cast(
     return Cast(
         (policy, default, goal_default), (kept_legal(actor, tasks, seen, space), blind, by_goal), ranges
     )
+
+
+def _require_rows(name: str, policy: PyTree, seen: PyTree, sizes: tuple[int, ...]) -> None:
+    """A table or network too small for an integer's range would give NaN, perhaps only late in training."""
+    if isinstance(policy, TabularPolicy):
+        rows = policy.logits.shape[:-1]
+    elif isinstance(policy, MLPPolicy) and policy.encode is None:
+        rows = tuple(map(len, policy.layers[0].weights))
+    else:
+        return
+    if any(
+        is_index(x) and has < size for x, has, size in zip(jax.tree.leaves(seen), rows, sizes, strict=True)
+    ):
+        raise ValueError(f"{name} has too few inputs for these tasks: {rows}, where they need {sizes}")
 
 
 def _new_default(

@@ -32,8 +32,8 @@ _SLOTS = 65521
 _RATE, _DEFAULT_RATE, _TRACE = 1e-2, 7e-3, 0.7
 # The steps ahead that count at first, and the largest standard deviation of a step's tilt, in nats.
 _SIGHT, _STRENGTH = 30, 0.7
-# The shares of a round for which the defaults wait, and then gather speed. Defaults that follow at once settle
-# on one-way circuits before the policy knows the short routes; slow ones never get there at low beta.
+# The shares of a round for which the defaults wait, and then gather speed. Defaults that follow at once
+# settle on one-way circuits before the policy knows the short routes, and slow ones lag at low beta.
 _HOLD, _RAMP = 0.15, 0.25
 
 
