@@ -1,7 +1,9 @@
 """What any given policy takes in information and earns in utility."""
 
+from typing import cast, overload
+
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import as_setting
 from telicjax.core.information import conditional_information, non_negative
@@ -13,7 +15,10 @@ from telicjax.mdp.process import Process, sum_actions
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.inputs import require_policy, require_trade_off, require_weighting, restrict_policy
 from telicjax.relevance.solver.objective import Weighting, information_terms
-from telicjax.worlds.tasks import TaskFamily
+from telicjax.policies.acting import PolicyLike
+from telicjax.relevance.sampled.information import SampledInformation, sampled_information
+from telicjax.worlds.simulated_tasks import SimulatedTasks
+from telicjax.worlds.tasks import TaskFamily, require_unsampled
 
 
 class PolicyInformation(AbstractSummary):
@@ -101,15 +106,42 @@ def policy_visits(policy: TabularPolicy, tasks: TaskFamily) -> Float[Array, "G S
     return jnp.where(tasks.valid() & policy.valid(), jnp.where(endless, jnp.inf, visits), jnp.nan).T
 
 
-@jit
+@overload
 def policy_information(
-    policy: TabularPolicy, tasks: TaskFamily, *, weighting: Weighting = "fixed"
-) -> PolicyInformation:
+    policy: TabularPolicy, tasks: TaskFamily, *, weighting: Weighting = ...
+) -> PolicyInformation: ...
+@overload
+def policy_information(
+    policy: PolicyLike,
+    tasks: SimulatedTasks,
+    *,
+    weighting: Weighting = ...,
+    key: PRNGKeyArray,
+    episodes: int | None = ...,
+    states: PyTree = ...,
+) -> SampledInformation: ...
+def policy_information(
+    policy: PolicyLike,
+    tasks: TaskFamily | SimulatedTasks,
+    *,
+    weighting: Weighting = "fixed",
+    key: PRNGKeyArray | None = None,
+    episodes: int | None = None,
+    states: PyTree = None,
+) -> PolicyInformation | SampledInformation:
     """`I(S;A|G) = E[log π(a|s, g) / p(a|g)]` and `I(G;A|S) = E[log π(a|s, g) / p(a|s)]`, and their parts.
 
     With `weighting="visits"`, `policy_visits` takes the place of `p(g, s)`, in the marginals too, so that the
     totals are sums over an episode. They are `+inf` if episodes may never end. The policy is renormalized
     over the allowed actions.
+
+    Args:
+        policy: a table for a `TaskFamily`. For `SimulatedTasks`, any that observes `(goal, observation)`.
+        tasks: `SimulatedTasks` give estimates with standard errors, and take the last three arguments.
+        weighting: "fixed" or "visits".
+        key: seeds the samples.
+        episodes: how many; by default 16,384 starts, or for "visits" enough for 400 decisions a state.
+        states: the simulator's, along a first axis, at which to give `by_state`.
 
     Examples:
         >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
@@ -120,8 +152,17 @@ def policy_information(
         >>> round(float(along.goal_information), 3)  # ln 2 in the middle, which 2 episodes of 3 pass
         0.462
     """
+    weighting = require_weighting(weighting)
+    if isinstance(tasks, SimulatedTasks):
+        return sampled_information(policy, tasks, weighting, key, episodes, states)
+    require_unsampled(episodes=episodes, states=states)
+    return _policy_information(cast(TabularPolicy, policy), tasks, weighting)
+
+
+@jit
+def _policy_information(policy: TabularPolicy, tasks: TaskFamily, weighting: Weighting) -> PolicyInformation:
     process, log_probs, _ = restrict_policy(policy, tasks)
-    weights, endless = _weights(process, log_probs, require_weighting(weighting))
+    weights, endless = _weights(process, log_probs, weighting)
     weights = jnp.where(tasks.valid() & policy.valid(), weights, jnp.nan)
     state, goal = (weights * term for term in information_terms(weights, log_probs))
     blind = conditional_information(jnp.sum(weights[None] * jnp.exp(log_probs), 2))

@@ -1,8 +1,9 @@
 """Families of goals over a simulator, which can only be sampled."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -17,6 +18,7 @@ from telicjax.core.checks import (
     require_distribution,
     require_finite,
     require_index,
+    require_key,
     require_shape,
     require_within,
 )
@@ -137,6 +139,16 @@ class SimulatedTasks(eqx.Module):
                 return jnp.int32(0), jax.tree.map(jnp.asarray, self.goals(key))
         index = draw_row(thresholds(self.probs), key, 0)
         return index, self.goal_at(index)
+
+    def listed(self, count: int, *, key: PRNGKeyArray) -> Self:
+        """The same tasks for a list of `count` goals drawn from `p(g)`."""
+        keys = jax.random.split(require_key(key), require_count("count", count))
+        return dataclasses.replace(self, goals=jax.vmap(self.draw_goal)(keys)[1], probs=None)
+
+    def start_chance(self, goal: PyTree, state: PyTree) -> Float[Array, ""]:
+        """`start_prob`, or 1 without one."""
+        chance = 1 if self.start_prob is None else _number("start_prob(goal, state)", self.start_prob, goal, state)
+        return jnp.asarray(chance, float)
 
     def begin(self, key: PRNGKeyArray, index: Int[Array, ""], goal: PyTree) -> TaskState:
         """The start of an episode for a goal."""

@@ -197,8 +197,20 @@ class TaskFamily(eqx.Module):
 
 def require_tasks(tasks: object) -> None:
     """Raise unless the argument is a task family."""
+    if isinstance(tasks, SimulatedTasks):
+        raise ValueError(
+            "tasks must be a TaskFamily, since this needs a table. SimulatedTasks go with "
+            "learn_relevant_information, policy_information, goal_transitions and cluster_goals"
+        )
     if not isinstance(tasks, TaskFamily):
         raise ValueError(f"tasks must be a TaskFamily, not {type(tasks).__name__}")
+
+
+def require_unsampled(**arguments: object) -> None:
+    """Raise if one of these arguments, which a table has no use for, was given."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is only for SimulatedTasks, such as tasks.simulated(horizon)")
 
 
 def _at(table: Array, goal: Array, state: Array) -> Array:

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from telicjax.core.arrays import gather
 from telicjax.core.boundary import undefined_slope
@@ -21,6 +21,7 @@ from telicjax.numerics.loop import choose, when
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.inputs import restrict_policy
 from telicjax.relevance.transitions.histories import HISTORIES, look_back
+from telicjax.relevance.transitions.ledger import sum_by
 from telicjax.relevance.transitions.posterior_walk import GROUPS, decide, tables_of, walk
 from telicjax.worlds.tasks import TaskFamily
 
@@ -75,10 +76,15 @@ def estimate_transitions(policy: TabularPolicy, tasks: TaskFamily, key: Array, e
     means, errors = (jnp.where(reach > 0, x, 0) for x in (means, jnp.hypot(errors, reach * unseen)))
     estimates = [means, errors, visits.sum(1)[None]]
     estimates = jnp.where(status == Status.CONVERGED, jnp.concatenate(estimates), jnp.nan)
-    inputs = [x for x in jax.tree.leaves((policy, tasks)) if eqx.is_inexact_array(x)]
-    # A sample has no derivative, and a silent 0 would mislead.
-    estimates += sum(undefined_slope(x, jnp.ones_like(x, bool)).sum().astype(means.dtype) for x in inputs)
+    estimates = without_derivative(estimates, (policy, tasks))
     return status, jnp.max(estimates[2:4]), steps, *estimates
+
+
+def without_derivative[Tree](estimates: Tree, inputs: PyTree) -> Tree:
+    """Sampled numbers whose derivative in the inputs is NaN, where a silent 0 would mislead."""
+    arrays = map(jnp.asarray, filter(eqx.is_inexact_array, jax.tree.leaves(inputs)))
+    zero = sum((undefined_slope(x, jnp.ones_like(x, bool)).sum() for x in arrays), jnp.zeros(()))
+    return jax.tree.map(lambda x: x + zero.astype(x.dtype), estimates)
 
 
 def _expected_visits(process: Process, probs: Array) -> Float[Array, "S G"]:
@@ -104,7 +110,8 @@ def _expected_arrivals(process: Process, probs: Array, visits: Array) -> Float[A
 
     def along(flow: Array, successors: Array) -> Array:
         going = jnp.sum(jnp.where(gather(process.active, successors), visits[None] * probs, 0), 2)
-        return jnp.zeros_like(flow).at[jnp.arange(len(flow))[:, None], successors].add(flow * going)
+        cells = jnp.arange(len(flow))[:, None] * flow.shape[1] + successors
+        return sum_by(cells.ravel(), (flow * going).ravel(), flow.size).reshape(flow.shape)
 
     first = jnp.sum(jnp.where(process.active, process.weights, 0), 1)
     return jnp.concatenate([add_up(along, process.flow, process.successors), first[None]])
@@ -150,11 +157,15 @@ def _after_rare_moves(process: Process, probs: Array, visits: Array, episodes: A
     """About how many of each state's sampled decisions follow a start or move that the sample barely has."""
     moves = episodes * process.flow * jnp.sum(visits[None] * probs, 2)[None]
     starts = episodes * process.weights.sum(1)
-    arrivals = starts.at[process.successors].add(moves)
+
+    def arriving(flows: Array) -> Array:
+        return sum_by(process.successors.ravel(), flows.ravel(), len(starts))
+
+    arrivals = starts + arriving(moves)
 
     def spread(_: Array, counts: Array) -> Array:
         share = jnp.maximum(jnp.exp(-moves / 4), safe_divide(counts, arrivals)[None, None])
-        return (starts * jnp.exp(-starts / 4)).at[process.successors].add(moves * share)
+        return starts * jnp.exp(-starts / 4) + arriving(moves * share)
 
     return jax.lax.fori_loop(0, _MOVES_BACK, spread, jnp.zeros_like(starts))
 

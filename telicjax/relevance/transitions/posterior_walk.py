@@ -14,9 +14,11 @@ from telicjax.core.arrays import gather
 from telicjax.core.logspace import normalize, safe_divide, xlogy
 from telicjax.core.random import draw, pick, thresholds
 from telicjax.core.status import verdict
+from telicjax.core.widths import step_elements
 from telicjax.mdp.process import Process, sum_actions
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import converge
+from telicjax.relevance.transitions.ledger import Ledger
 
 GROUPS = 64
 """Independent groups of episodes, whose spread gives the standard errors."""
@@ -49,7 +51,7 @@ class _Walkers(NamedTuple):
     last_action: Int[Array, " lanes"]
     episode: Int[Array, " lanes"]
     started: Int[Array, ""]
-    totals: Totals
+    totals: Ledger
     decisions: Int[Array, ""]
     turn: Int[Array, ""]
 
@@ -58,7 +60,7 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
     """The totals over `per_group` episodes a group, the decisions sampled, and the status."""
     actions, states, goals = process.allowed.shape
     dtype, episodes = tables.prior.dtype, per_group * GROUPS
-    lanes = min(max((2**16 if jax.default_backend() == "cpu" else 2**24) // goals, GROUPS), 2**14)
+    lanes = min(max(step_elements() // goals, GROUPS), 2**14)
     starts = thresholds(process.weights.sum(1))
     # The last outcome of each state and action is the episode's end.
     outcomes = thresholds(jnp.concatenate([process.flow, process.leaving[None]]).T)
@@ -75,8 +77,7 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
         going, predicted, new, old = decide(tables, now.belief, state)
         weight = jnp.where(live, going, 0)
         cell = (now.episode % GROUPS * (actions + 1) + now.last_action) * states + state
-        added = Totals(weight, weight * new, weight * old)
-        totals = jax.tree.map(lambda total, x: total.at[cell].add(x), now.totals, added)
+        totals = now.totals.add(cell, jnp.stack([weight, weight * new, weight * old], 1))
 
         draws = jax.random.uniform(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
         action = jax.vmap(draw, (1, 0))(predicted, draws[0])
@@ -95,11 +96,11 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
         return walkers, jnp.zeros((), dtype), verdict(jnp.all(episode >= episodes))
 
     zero, episode = jnp.int32(0), jnp.arange(lanes, dtype=jnp.int32)
-    state, totals = first_state(episode), Totals(*jnp.zeros((3, GROUPS * (actions + 1) * states), dtype))
+    state, totals = first_state(episode), Ledger.empty(GROUPS * (actions + 1) * states, 3, dtype)
     no_action = jnp.full_like(state, actions)
     start = _Walkers(tables.prior[state], state, no_action, episode, zero + lanes, totals, zero, zero)
     last, status, *_ = converge(turn, start, max_steps=_MAX_TURNS, vectorized=True)
-    return Totals(*(x.reshape(GROUPS, actions + 1, states) for x in last.totals)), last.decisions, status
+    return Totals(*last.totals.sums.T.reshape(3, GROUPS, actions + 1, states)), last.decisions, status
 
 
 def tables_of(process: Process, probs: Array, visits: Array) -> Tables:

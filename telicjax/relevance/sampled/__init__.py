@@ -1,0 +1,1 @@
+"""What a given policy takes in, estimated from the episodes of `SimulatedTasks`."""
