@@ -23,7 +23,8 @@ from telicjax.behavior.measures.progress import TelicProgress, subject_means, te
 from telicjax.behavior.population.fitting import fit_population
 from telicjax.behavior.population.priors import Prior
 from telicjax.behavior.population.result import PopulationFit
-from telicjax.bottleneck.goals import EfficiencyCurve, GoalClusters, cluster_goals, efficiency_curve
+from telicjax.bottleneck.clusters import EfficiencyCurve, GoalClusters, SampledClusters
+from telicjax.bottleneck.goals import cluster_goals, efficiency_curve
 from telicjax.bottleneck.multivariate import MultivariateBottleneck, multivariate_bottleneck
 from telicjax.bottleneck.plain import Bottleneck, bottleneck_curve, information_bottleneck
 from telicjax.core.information import bits, entropy, kl, mutual_information
@@ -56,6 +57,8 @@ from telicjax.relevance.measures import (
 )
 from telicjax.relevance.one_step import OneStepFrontier, one_step_frontier
 from telicjax.relevance.relevant_information import relevant_information
+from telicjax.relevance.sampled.information import SampledInformation
+from telicjax.relevance.sampled.transitions import SampledTransitions
 from telicjax.relevance.solution import RelevantInformation
 from telicjax.sweeps.hosts import join_hosts
 from telicjax.sweeps.run import sweep
@@ -166,7 +169,10 @@ __all__ = [
     "RelevantInformation",
     "Representation",
     "Rollouts",
+    "SampledClusters",
     "SampledExperiences",
+    "SampledInformation",
+    "SampledTransitions",
     "SimulatedTasks",
     "Simulator",
     "Status",

@@ -1,14 +1,16 @@
-"""Clusters of goals for which a policy acts alike, and how many of them are natural."""
+"""Clusters of goals for which a policy acts alike."""
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from telicjax.bottleneck.clusters import ULPS, EfficiencyCurve, GoalClusters, SampledClusters
+from telicjax.bottleneck.sampled import require_room, sample_table
 from telicjax.bottleneck.solver.annealing import solve_soft
 from telicjax.bottleneck.solver.derivatives import read
 from telicjax.bottleneck.solver.hard import find_partition
@@ -22,96 +24,21 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
-from telicjax.core.logspace import log_normalize, safe_divide
-from telicjax.core.memory import require_memory
+from telicjax.core.logspace import log_normalize
 from telicjax.core.sharding import auto_sharded, jit
-from telicjax.core.status import AbstractResult, Status
 from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.settings import Settings
+from telicjax.policies.acting import PolicyLike
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.inputs import require_policy
-from telicjax.worlds.tasks import TaskFamily, require_tasks
-
-# Arrays of G × S × A numbers at the search's peak, the policy included.
-_COPIES = 6
-# The rounding error of an information of about one nat.
-_ULPS = 16
-
-
-class GoalClusters(AbstractResult):
-    """Goals `G` compressed into clusters `C`. An efficiency curve has a leading axis over sizes.
-
-    The residual is the relevance that the best move of one goal would add, or for soft clusters what one
-    more self-consistent update would gain.
-
-    Attributes:
-        encoder: `p(c|g)`; for hard clusters, zeros and ones.
-        relevance: `I(C;A|S)`, or `I(S;A|C)` for synergy clusters.
-        complexity: `I(G;C)`.
-        n_clusters: `|C|`.
-
-    Examples:
-        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment)
-        >>> policy = tx.TabularPolicy.from_probs(np.eye(4)[[[3] * 3, [3] * 3, [1] * 3]])  # west, west, east
-        >>> round(float(tx.cluster_goals(policy, tasks, 2, key=jax.random.key(0)).relevance), 3)
-        0.637
-    """
-
-    encoder: Float[Array, "*K G C"]
-    relevance: Float[Array, "*K"]
-    complexity: Float[Array, "*K"]
-    n_clusters: Int[Array, "*K"]
-    _advice: ClassVar[dict[Status, str]] = {
-        Status.STEP_LIMIT: "Raise max_steps, or for soft clusters loosen tolerance."
-    }
-
-    @property
-    def labels(self) -> Int[Array, "*K G"]:
-        """Each goal's likeliest cluster. Hard clusters are numbered in order of their first goals."""
-        return jnp.argmax(self.encoder, axis=-1)
-
-    @property
-    def efficiency(self) -> Float[Array, "*K"]:
-        """`I(G;C) / log |C|`, the share of the bottleneck's capacity in use; 0 for one cluster."""
-        capacity = jnp.log(self.n_clusters.astype(self.complexity.dtype))
-        return jnp.minimum(safe_divide(self.complexity, capacity), 1)
-
-    def _shown(self) -> dict[str, object]:
-        return {**super()._shown(), "efficiency": self.efficiency, "labels": self.labels}
-
-
-class EfficiencyCurve(GoalClusters):
-    """`GoalClusters` for each of several sizes, with the encoders padded to the largest.
-
-    Attributes:
-        sufficient: whether the clusters, fewer than the goals, keep all of `I(G;A|S)` to rounding.
-
-    Examples:
-        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment)
-        >>> policy = tx.TabularPolicy.from_probs(np.eye(4)[[[3] * 3, [3] * 3, [1] * 3]])  # west, west, east
-        >>> int(tx.efficiency_curve(policy, tasks, key=jax.random.key(0)).natural)
-        2
-    """
-
-    sufficient: Bool[Array, " K"]
-
-    @property
-    def natural(self) -> Int[Array, ""]:
-        """The least number of clusters that is sufficient, or else the most efficient; of equals, the least.
-
-        Most worlds can be halved evenly, so 2 is chosen for its efficiency only if no larger size is offered.
-        """
-        score = jnp.where(self.sufficient, 2, self.efficiency - 2 * (self.n_clusters < 3))
-        best = score >= score.max(-1, keepdims=True) - _ULPS * jnp.finfo(score.dtype).eps
-        return jnp.where(best, self.n_clusters, self.n_clusters.max(-1, keepdims=True)).min(-1)
-
-    def _shown(self) -> dict[str, object]:
-        return {"natural": self.natural if self.converged.all() else None, **super()._shown()}
+from telicjax.relevance.sampled.setting import DRAWN_GOALS
+from telicjax.worlds.simulated_tasks import SimulatedTasks
+from telicjax.worlds.tasks import TaskFamily, require_tasks, require_unsampled
 
 
 def cluster_goals(
-    policy: TabularPolicy,
-    tasks: TaskFamily,
+    policy: PolicyLike,
+    tasks: TaskFamily | SimulatedTasks,
     n_clusters: int,
     *,
     key: PRNGKeyArray,
@@ -121,15 +48,17 @@ def cluster_goals(
     tolerance: ArrayLike | None = None,
     max_steps: ArrayLike = 20_000,
     on_failure: OnFailure = "nan",
-) -> GoalClusters:
+    n_samples: int | None = None,
+) -> GoalClusters | SampledClusters:
     """Group the goals so that the group and the state predict the action: minimize `I(G;C) - beta I(C;A|S)`.
 
     This is van Dijk and Polani, Eq. 5, and with `synergy` their Eq. 6. Differentiable in the policy, the
     tasks' weights and `beta`.
 
     Args:
-        policy: `[G, S, A]`, usually `relevant_information(tasks, beta=inf).policy`.
-        tasks: gives `p(g, s)`.
+        policy: `[G, S, A]`, usually `relevant_information(tasks, beta=inf).policy`. For `SimulatedTasks`, any
+            that observes `(goal, observation)`.
+        tasks: gives `p(g, s)`. `SimulatedTasks` give `SampledClusters`, with a standard error.
         n_clusters: from 1 to the number of goals.
         key: seeds the search.
         synergy: maximize `I(S;A|C)` instead, the state information that knowing the cluster unlocks.
@@ -138,6 +67,7 @@ def cluster_goals(
         tolerance: on the residual of soft clusters, as in `information_bottleneck`.
         max_steps: the most updates from any one start.
         on_failure: the derivative of an unsolved lane, "nan" or "zero".
+        n_samples: for `SimulatedTasks`, the most distinct states that the search sees; by default 512.
 
     Examples:
         >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment)
@@ -145,20 +75,20 @@ def cluster_goals(
         >>> tx.cluster_goals(policy, tasks, 2, key=jax.random.key(0)).labels.tolist()
         [0, 0, 1]
     """
-    search, valid = _check(policy, tasks, "n_clusters", [n_clusters], key, restarts)
-    goals = (policy.logits, tasks.weights, tasks.environment.legal, bool(synergy))
     require_shape("beta", beta, ())
-    valid &= require_within("beta", beta, 0, math.inf)
-    settings = Settings.of(tolerance, max_steps, on_failure, valid=valid)
+    valid = require_within("beta", beta, 0, math.inf)
+    job = _prepare(policy, tasks, "n_clusters", [n_clusters], key, restarts, bool(synergy), n_samples)
+    settings = Settings.of(tolerance, max_steps, on_failure, valid=valid & job.valid)
     if not is_traced(beta) and beta == math.inf:
-        return GoalClusters(*_hard_clusters(goals, np.asarray(n_clusters, np.int32), search, settings))
-    beta = jnp.asarray(beta, jnp.result_type(policy.logits, tasks.weights, jnp.float32))
-    return _soft_clusters(goals, beta, search, settings)
+        size = np.asarray(n_clusters, np.int32)
+        return job.finish(GoalClusters(*_hard_clusters(job.goals, size, job.search, settings)))
+    beta = jnp.asarray(beta, jnp.result_type(*job.goals[:2], jnp.float32))
+    return job.finish(_soft_clusters(job.goals, beta, job.search, settings))
 
 
 def efficiency_curve(
-    policy: TabularPolicy,
-    tasks: TaskFamily,
+    policy: PolicyLike,
+    tasks: TaskFamily | SimulatedTasks,
     sizes: Sequence[int] | None = None,
     *,
     key: PRNGKeyArray,
@@ -166,7 +96,8 @@ def efficiency_curve(
     restarts: int = 96,
     max_steps: ArrayLike = 20_000,
     on_failure: OnFailure = "nan",
-) -> EfficiencyCurve:
+    n_samples: int | None = None,
+) -> EfficiencyCurve | SampledClusters:
     """Hard `cluster_goals` for each of `sizes`, with the efficiency `I(G;C) / log |C|` of each.
 
     `.natural` chooses among them (van Dijk and Polani, Section 6). `sizes` share one compilation, and default
@@ -179,13 +110,13 @@ def efficiency_curve(
         >>> np.round(tx.efficiency_curve(policy, tasks, key=jax.random.key(0)).efficiency.tolist(), 2)
         array([0.92, 0.58])
     """
-    require_tasks(tasks)
-    sizes = range(min(2, tasks.n_goals), min(10, tasks.n_goals) + 1) if sizes is None else sizes
+    goals = _count_goals(tasks)
+    sizes = range(min(2, goals), min(10, goals) + 1) if sizes is None else sizes
     require_shape("sizes", sizes, ("K",))
-    search, valid = _check(policy, tasks, "sizes", sizes, key, restarts)
-    goals = (policy.logits, tasks.weights, tasks.environment.legal, bool(synergy))
-    settings = Settings.of(None, max_steps, on_failure, valid=valid)
-    return EfficiencyCurve(*_hard_clusters(goals, np.asarray(sizes, np.int32), search, settings))
+    job = _prepare(policy, tasks, "sizes", sizes, key, restarts, bool(synergy), n_samples)
+    settings = Settings.of(None, max_steps, on_failure, valid=job.valid)
+    found = _hard_clusters(job.goals, np.asarray(sizes, np.int32), job.search, settings)
+    return job.finish(EfficiencyCurve(*found))
 
 
 _Goals = tuple[Float[Array, "G S A"], Float[Array, "G S"], Bool[Array, "S A"], bool]
@@ -194,19 +125,46 @@ _Search = tuple[int, PRNGKeyArray, int]
 """The most clusters, the key and the number of restarts."""
 
 
-def _check(
-    policy: TabularPolicy, tasks: TaskFamily, name: str, sizes: Sequence[int], key: Array, restarts: int
-) -> tuple[_Search, Valid]:
-    require_policy("policy", policy, tasks)
-    goals, (states, actions) = tasks.n_goals, tasks.environment.legal.shape
-    require_shape("policy", policy.logits, (goals, states, actions))
+class _Job(NamedTuple):
+    """A table to cluster, and the way from its clusters to those of the tasks."""
+
+    goals: _Goals
+    search: _Search
+    valid: Valid
+    finish: Callable[[GoalClusters], Any]
+
+
+def _count_goals(tasks: TaskFamily | SimulatedTasks) -> int:
+    if not isinstance(tasks, SimulatedTasks):
+        require_tasks(tasks)
+    return tasks.n_goals or DRAWN_GOALS
+
+
+def _prepare(
+    policy: PolicyLike,
+    tasks: TaskFamily | SimulatedTasks,
+    name: str,
+    sizes: Sequence[int],
+    key: PRNGKeyArray,
+    restarts: int,
+    synergy: bool,
+    n_samples: int | None,
+) -> _Job:
+    goals = _count_goals(tasks)
     if not len(sizes) or max(require_count(name, size) for size in sizes) > goals:
         raise ValueError(f"{name} must be from 1 to the number of goals, {goals}")
-    each = _COPIES * states * actions * policy.logits.dtype.itemsize
-    require_memory(f"clustering on {states:,} states", each, goals, "goals")
+    search = int(max(sizes)), require_key(key), require_count("restarts", restarts)
+    if isinstance(tasks, SimulatedTasks):
+        table, valid, finish = sample_table(policy, tasks, n_samples, synergy, jax.random.fold_in(key, 1))
+        return _Job((*table, synergy), search, valid, finish)
+    require_unsampled(n_samples=n_samples)
+    require_policy("policy", policy := cast(TabularPolicy, policy), tasks)
+    legal = tasks.environment.legal
+    require_shape("policy", policy.logits, (goals, *legal.shape))
+    require_room(goals, *legal.shape, policy.logits.dtype)
     message = "policy holds NaN or +inf, or has a state in which it takes no legal action"
-    valid = require(lambda _, acts: acts, _acts(policy.logits, tasks.environment.legal), message=message)
-    return (int(max(sizes)), require_key(key), require_count("restarts", restarts)), valid
+    valid = require(lambda _, acts: acts, _acts(policy.logits, legal), message=message)
+    return _Job((policy.logits, tasks.weights, legal, synergy), search, valid, lambda found: found)
 
 
 @jax.jit
@@ -240,7 +198,7 @@ def _hard_clusters(goals: _Goals, sizes: Int[ArrayLike, "*K"], search: _Search, 
     curve = jax.lax.map(one_size, sizes)
     kept = jax.lax.map(lambda each: table_information(fixed.pool(each).swapaxes(0, 1)), detach(curve[3]))
     lost = table_information(fixed.joint.swapaxes(0, 1)) - kept
-    return *curve, (lost <= _ULPS * jnp.finfo(lost.dtype).eps) & (sizes < len(fixed.joint))
+    return *curve, (lost <= ULPS * jnp.finfo(lost.dtype).eps) & (sizes < len(fixed.joint))
 
 
 @jit

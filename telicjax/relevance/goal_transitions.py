@@ -9,13 +9,13 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from telicjax.core.checks import as_setting, is_traced, require_count, require_key, require_shape
 from telicjax.core.memory import require_memory
 from telicjax.core.status import AbstractResult, Status
+from telicjax.policies.acting import PolicyLike
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.inputs import require_policy
-from telicjax.relevance.transitions.pooling import MAX_MEAN_LENGTH, estimate_transitions
-from telicjax.relevance.transitions.posterior_walk import GROUPS
-from telicjax.policies.acting import PolicyLike
 from telicjax.relevance.sampled.estimates import combined
 from telicjax.relevance.sampled.transitions import SampledTransitions, sampled_transitions
+from telicjax.relevance.transitions.pooling import MAX_MEAN_LENGTH, estimate_transitions
+from telicjax.relevance.transitions.posterior_walk import GROUPS
 from telicjax.worlds.simulated_tasks import SimulatedTasks
 from telicjax.worlds.tasks import TaskFamily, require_tasks, require_unsampled
 
@@ -102,7 +102,9 @@ def goal_transitions(
         0.35
     """
     if isinstance(tasks, SimulatedTasks):
-        return sampled_transitions(policy, tasks, key, episodes, states, math.inf if radius is None else radius)
+        return sampled_transitions(
+            policy, tasks, key, episodes, states, math.inf if radius is None else radius
+        )
     require_unsampled(states=states, radius=radius)
     require_policy("policy", policy := cast(TabularPolicy, policy), tasks)
     require_key(key)

@@ -12,11 +12,11 @@ from telicjax.core.printing import AbstractSummary
 from telicjax.core.sharding import jit
 from telicjax.mdp.evaluation import Chain, Links, endless_steps, endless_value
 from telicjax.mdp.process import Process, sum_actions
+from telicjax.policies.acting import PolicyLike
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.relevance.inputs import require_policy, require_trade_off, require_weighting, restrict_policy
-from telicjax.relevance.solver.objective import Weighting, information_terms
-from telicjax.policies.acting import PolicyLike
 from telicjax.relevance.sampled.information import SampledInformation, sampled_information
+from telicjax.relevance.solver.objective import Weighting, information_terms
 from telicjax.worlds.simulated_tasks import SimulatedTasks
 from telicjax.worlds.tasks import TaskFamily, require_unsampled
 

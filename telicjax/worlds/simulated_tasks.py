@@ -147,7 +147,9 @@ class SimulatedTasks(eqx.Module):
 
     def start_chance(self, goal: PyTree, state: PyTree) -> Float[Array, ""]:
         """`start_prob`, or 1 without one."""
-        chance = 1 if self.start_prob is None else _number("start_prob(goal, state)", self.start_prob, goal, state)
+        chance = (
+            1 if self.start_prob is None else _number("start_prob(goal, state)", self.start_prob, goal, state)
+        )
         return jnp.asarray(chance, float)
 
     def begin(self, key: PRNGKeyArray, index: Int[Array, ""], goal: PyTree) -> TaskState:

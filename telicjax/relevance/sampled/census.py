@@ -45,7 +45,7 @@ class Census(NamedTuple):
         return normalize(counts + (probs * (len(probs) / 2))[None, None])
 
     def contrast(self, row: Array, action: PyTree, log_prob: Array) -> Float[Array, ""]:
-        """`log π(a) / p(a)`, where `p` mixes `π` with a row's choices. Its mean is a lower bound (InfoNCE)."""
+        """`log π(a) / p(a)`, where `p` mixes `π` with a row's choices: a lower bound (InfoNCE)."""
         choices, priorities = jax.tree.map(lambda leaf: leaf[row], (self.choices, self.priorities))
         others = jax.vmap(lambda choice: choice.log_prob(action))(choices).astype(log_prob.dtype)
         ratios = jnp.append(jnp.where(priorities >= 0, others - log_prob, -jnp.inf), 0)
@@ -80,11 +80,16 @@ def take_census(
             return Census(counts, states, decisions, None, None)
         # The lane breaks ties, so that each slot has one winner.
         priority = jnp.where(turn.counted, (draws[1] * 2**18).astype(jnp.int32) * LANES + lane, -1)[None]
-        rows, slot = jnp.stack([index, jnp.full_like(index, goals)]), (draws[2:] * CONTRASTS).astype(jnp.int32)
+        rows, slot = (
+            jnp.stack([index, jnp.full_like(index, goals)]),
+            (draws[2:] * CONTRASTS).astype(jnp.int32),
+        )
         priorities = jnp.asarray(census.priorities).at[rows, slot].max(jnp.broadcast_to(priority, rows.shape))
         rows = jnp.where((priorities[rows, slot] == priority) & (priority >= 0), rows, goals + 1)
         kept = jax.tree.map(
-            lambda old, new: old.at[rows, slot].set(jnp.stack([new, new]), mode="drop"), census.choices, choices
+            lambda old, new: old.at[rows, slot].set(jnp.stack([new, new]), mode="drop"),
+            census.choices,
+            choices,
         )
         return Census(counts, states, decisions, kept, priorities)
 
@@ -93,7 +98,9 @@ def take_census(
         # Empty slots hold a real choice, whose density is finite.
         choices = setting.first_choices(setting.begin(key, jnp.int32(0)))
         shape = goals + 1, CONTRASTS
-        filled = jax.tree.map(lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), eqx.filter(choices, eqx.is_array))
+        filled = jax.tree.map(
+            lambda x: jnp.broadcast_to(x[0], shape + x.shape[1:]), eqx.filter(choices, eqx.is_array)
+        )
         pool = filled, jnp.full(shape, -1, jnp.int32)
     counts = jnp.zeros((2, regions.size + 1, goals), jnp.int32)
     empty = Census(counts, blank(setting.state, LANES), jnp.zeros(LANES, jnp.int32), *pool)

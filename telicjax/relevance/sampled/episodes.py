@@ -127,7 +127,9 @@ def stream[Totals](
         return run, jnp.zeros((), dtype), verdict(faults.any() | (spent & ~live.any()))
 
     shapes = jax.eval_shape(fresh, key, setting.discount)
-    first = Run(totals, jnp.zeros(4, bool), jnp.int32(0), jnp.int32(0), blank(shapes, width), jnp.zeros(width, bool))
+    first = Run(
+        totals, jnp.zeros(4, bool), jnp.int32(0), jnp.int32(0), blank(shapes, width), jnp.zeros(width, bool)
+    )
     return converge(turn, first, max_steps=_MAX_TURNS, vectorized=True).state
 
 

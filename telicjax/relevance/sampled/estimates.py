@@ -44,7 +44,14 @@ class AbstractEstimates(AbstractResult):
             rest = {name: x for name, x in shown.items() if name not in ("status", "residual", "steps")}
             lines[1:] = [*alone, *describe(rest, np.array(True))]
         named = {kind: [name for name, its in self.kinds.items() if its == kind] for kind in _KINDS[1:]}
-        return [*lines, *(f"only an {kind}: {', '.join(names)}".replace("an l", "a l") for kind, names in named.items() if names)]
+        return [
+            *lines,
+            *(
+                f"only an {kind}: {', '.join(names)}".replace("an l", "a l")
+                for kind, names in named.items()
+                if names
+            ),
+        ]
 
 
 def bias_of(*, over: ArrayLike = False, under: ArrayLike = False) -> Int[Array, ""]:
@@ -76,7 +83,9 @@ def rounding(value: Array) -> Array:
 
 def status_of(faults: Faults, valid: ArrayLike = True) -> Int[Array, ""]:
     """Sampling has no other way to fail."""
-    return jnp.where(faults.any() | ~jnp.asarray(valid), Status.INVALID_INPUT, Status.CONVERGED).astype(jnp.int32)
+    return jnp.where(faults.any() | ~jnp.asarray(valid), Status.INVALID_INPUT, Status.CONVERGED).astype(
+        jnp.int32
+    )
 
 
 def unless_invalid(status: Array, numbers: Any) -> Any:

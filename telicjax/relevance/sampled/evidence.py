@@ -74,12 +74,16 @@ class Sums(NamedTuple):
     flows: Float[Array, "*groups A G"]
 
     @classmethod
-    def of(cls, evidence: Evidence, goal: Array, index: Int[Array, ""], move: Move, census: Census | None) -> Self:
+    def of(
+        cls, evidence: Evidence, goal: Array, index: Int[Array, ""], move: Move, census: Census | None
+    ) -> Self:
         """For one decision, made for the goal at an index."""
         if census is None or census.choices is None:
             return cls(sum_actions(evidence.joint), goal, evidence.own, evidence.joint)
         taken = jax.nn.one_hot(index, len(goal), dtype=goal.dtype)
-        own, overall = (taken * census.contrast(row, move.action, move.log_prob) for row in (index, len(goal)))
+        own, overall = (
+            taken * census.contrast(row, move.action, move.log_prob) for row in (index, len(goal))
+        )
         return cls(taken, goal, own, overall[None])
 
 

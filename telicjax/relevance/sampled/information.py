@@ -130,7 +130,9 @@ def _from_episodes(
         reach = math.log(min(setting.n_goals, setting.actions or setting.n_goals))
         by_state = [x[own] for x in tally.pooled(3, reach, biased=True)]
     totals, pooled = (goal.sum(1), bias.sum() / episodes.sum()), (merged.any(), merged[:, own].any())
-    found = _report(setting, tally.sums, episodes, totals, by_state, faults, pooled, setting.remembers and not fixed)  # pyright: ignore[reportArgumentType]
+    found = _report(
+        setting, tally.sums, episodes, totals, by_state, faults, pooled, setting.remembers and not fixed
+    )  # pyright: ignore[reportArgumentType]
     arrays, rest = eqx.partition(dataclasses.replace(found, goals=None), eqx.is_inexact_array)
     return dataclasses.replace(eqx.combine(without_derivative(arrays, setting), rest), goals=setting.goals)
 
@@ -145,7 +147,7 @@ def _report(
     merged: tuple,
     remembers: bool,
 ) -> SampledInformation:
-    """From each group's `goal` information, with its bias, and whether any or any asked states were pooled."""
+    """From each group's `goal` information, and its bias, and whether any or asked states were pooled."""
     count, status = episodes.sum(), status_of(faults)
     (state, overall, by_goal), (state_left, overall_left, by_goal_left) = _jackknife(setting, sums, episodes)
     goal_information, goal_error = ratio(goal[0], episodes)
@@ -154,7 +156,12 @@ def _report(
     spreads = [drawn_error(x) * setting.drawn for x in (state_parts, goal_parts)]
     # One more episode of a goal could move its mean by this much.
     unseen = math.log(setting.actions or math.e**2) / (1 + count * setting.probs) * (setting.probs > 0)
-    values = non_negative(state), non_negative(goal_information), goal_information + state - overall, non_negative(by_goal)
+    values = (
+        non_negative(state),
+        non_negative(goal_information),
+        goal_information + state - overall,
+        non_negative(by_goal),
+    )
     errors = [
         combined(_spread(state_left), spreads[0], rounding(state)),
         combined(goal_error, goal[1], spreads[1], rounding(goal_information)),
@@ -186,7 +193,9 @@ def _jackknife(setting: Setting, sums: Sums, episodes: Array) -> tuple[tuple, tu
         return state.sum() / count, overall / count, safe_divide(state, sums.weight)
 
     kept = jnp.concatenate([jnp.ones((1, GROUPS)), 1 - jnp.eye(GROUPS)]).astype(episodes.dtype)
-    found = jax.vmap(informations)(*jax.tree.map(lambda x: einsum("gh,h...->g...", kept, x), (sums, episodes)))
+    found = jax.vmap(informations)(
+        *jax.tree.map(lambda x: einsum("gh,h...->g...", kept, x), (sums, episodes))
+    )
     whole, left = tuple(x[0] for x in found), tuple(x[1:] for x in found)
     return tuple(x + (GROUPS - 1) * (x[None] - y).mean(0) for x, y in zip(whole, left, strict=True)), left
 

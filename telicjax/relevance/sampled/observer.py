@@ -1,7 +1,7 @@
 """A second pass, in which an observer asks the policy about every goal and tracks the posterior over them.
 
-Where that posterior is exact, each decision counts as a mean over it, and so over the goal. Elsewhere only the
-episode's own goal counts, and whatever is measured against the posterior is an upper bound.
+Where that posterior is exact, each decision counts as a mean over it, and so over the goal. Elsewhere only
+the episode's own goal counts, and whatever is measured against the posterior is an upper bound.
 """
 
 from typing import Literal, NamedTuple
@@ -80,7 +80,10 @@ def visited_states(setting: Setting, starts_only: bool, key: PRNGKeyArray) -> Py
     """States that are spread over where the policy goes. Repeats, if there are too few, come last."""
     count = setting.observations or ANCHORS
     # Regions of the final number let both censuses share their compiled code.
-    regions, budget = regions_of(setting, blank(setting.state, count)), Budget(*np.int32([2 * LANES, _UNLIMITED]))
+    regions, budget = (
+        regions_of(setting, blank(setting.state, count)),
+        Budget(*np.int32([2 * LANES, _UNLIMITED])),
+    )
     census, faults = take_census(setting, regions, budget, starts_only, key)
     require_sound(faults)
     return _spread_out(setting, census.states, census.decisions, count)
@@ -125,7 +128,9 @@ def _observe(
     log_shares, dtype = floored_log(shares), shares.dtype
 
     def begin(index: Array, state: PyTree) -> _Notes:
-        return _Notes(setting.prior(state), setting.first_memories(setting.observe(state)), jnp.int32(size - 1))
+        return _Notes(
+            setting.prior(state), setting.first_memories(setting.observe(state)), jnp.int32(size - 1)
+        )
 
     def decide(lane: Lane, keys: PRNGKeyArray) -> tuple:
         seen, (belief, memories, before) = setting.observe(lane.state), lane.notes
@@ -135,7 +140,9 @@ def _observe(
         belief = safe_divide(belief, total(belief))
         truth = belief if setting.knows_episodes else jax.nn.one_hot(lane.index, goals, dtype=dtype)
         choices, (region, exact) = setting.choices(seen, memories), regions.locate(Place.of(seen))
-        move = setting.move(keys, lane.index, lane.state, jax.tree.map(lambda leaf: leaf[lane.index], choices))
+        move = setting.move(
+            keys, lane.index, lane.state, jax.tree.map(lambda leaf: leaf[lane.index], choices)
+        )
         evidence = Evidence.of(choices, truth, move.action)
         new, pooled = evidence.information(belief), jax.vmap(evidence.information)(shares[region])
         if question == "transitions":
@@ -147,10 +154,16 @@ def _observe(
         sums = Sums.of(evidence, evidence.by_goal(shares[region, 0]), lane.index, move, census)
 
         def remember(goal: PyTree, memory: PyTree) -> PyTree:
-            return setting.policy.update(memory, (goal, seen), move.action, (goal, setting.observe(move.arrival)))
+            return setting.policy.update(
+                memory, (goal, seen), move.action, (goal, setting.observe(move.arrival))
+            )
 
-        notes = _Notes(evidence.after(belief, move.action), jax.vmap(remember)(setting.goals, memories), region)
-        move = move._replace(faults=move.faults | unlikely | faults_of(choice=total(evidence.own)) & ~unlikely.any())
+        notes = _Notes(
+            evidence.after(belief, move.action), jax.vmap(remember)(setting.goals, memories), region
+        )
+        move = move._replace(
+            faults=move.faults | unlikely | faults_of(choice=total(evidence.own)) & ~unlikely.any()
+        )
         return move, notes, (region, before, fields, None if question == "transitions" else sums)
 
     def record(tally: Tally, turn: Turn) -> Tally:
@@ -164,8 +177,12 @@ def _observe(
             None if links is None else links.at[jnp.where(turn.counted, before, size - 1), region].set(True),
         )
 
-    sums = Sums(*jnp.zeros((3, GROUPS, goals), dtype), jnp.zeros((GROUPS, setting.actions or 1, goals), dtype))
+    sums = Sums(
+        *jnp.zeros((3, GROUPS, goals), dtype), jnp.zeros((GROUPS, setting.actions or 1, goals), dtype)
+    )
     kept = (None, jnp.zeros((size, size), bool)) if question == "transitions" else (sums, None)
     empty = Tally(jnp.zeros(GROUPS, jnp.int32), jnp.int32(0), Ledger.empty(GROUPS * size, 5, dtype), *kept)
-    run: Run[Tally] = stream(setting, Watcher(begin, decide, record), empty, width, budget, question == "starts", key)
+    run: Run[Tally] = stream(
+        setting, Watcher(begin, decide, record), empty, width, budget, question == "starts", key
+    )
     return run.totals, run.faults

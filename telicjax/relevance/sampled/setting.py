@@ -29,8 +29,8 @@ MOST_NUMBERED = 1024
 
 _FAULTS = (
     "a goal or an observation holds NaN or an infinite value",
-    "policy gave NaN, or no legal action: an integer goal or observation is outside its inputs, a scale is 0, "
-    "or its arrays hold NaN",
+    "policy gave NaN, or no legal action: an integer goal or observation is outside its inputs, "
+    "a scale is 0, or its arrays hold NaN",
     "reward(goal, state, action, next state) gave NaN or an infinite value",
     "start_prob(goal, state) is NaN, infinite or negative, or is 0 at a state that start drew",
 )
@@ -169,7 +169,9 @@ class Setting(eqx.Module):
         return place.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
 
-def prepare(policy: PolicyLike, tasks: SimulatedTasks, key: PRNGKeyArray | None) -> tuple[Setting, PRNGKeyArray]:
+def prepare(
+    policy: PolicyLike, tasks: SimulatedTasks, key: PRNGKeyArray | None
+) -> tuple[Setting, PRNGKeyArray]:
     """The setting, and the key that is left once any goals have been drawn."""
     if key is None:
         raise ValueError("these tasks are sampled, so give a key, such as key=jax.random.key(0)")
@@ -236,7 +238,11 @@ def as_states(setting: Setting, states: PyTree) -> PyTree:
     if not is_traced(leaves):
         if not all(np.isfinite(leaf).all() for leaf in leaves if eqx.is_inexact_array(leaf)):
             raise ValueError("states holds NaN or an infinite value")
-        if setting.plain and setting.observations and not np.isin(leaves[0], range(setting.observations)).all():
+        if (
+            setting.plain
+            and setting.observations
+            and not np.isin(leaves[0], range(setting.observations)).all()
+        ):
             raise ValueError(f"states must be from 0 to {setting.observations - 1}")
     return like(structure.unflatten(leaves), setting.state)
 

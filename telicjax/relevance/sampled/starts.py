@@ -87,7 +87,11 @@ def at_states(setting: Setting, states: PyTree, key: PRNGKeyArray) -> tuple[Arra
         # Goals that are told apart by nearly every action hide the rare one that is in doubt.
         unseen = (trials > 1) * mean / trials
         error = combined(jax.lax.stop_gradient(values).std() / trials**0.5, spread, unseen, rounding(mean))
-        return non_negative(mean), error, faults_of(choice=jnp.where(jnp.isnan(prior).any(), 0, mean), prior=prior)
+        return (
+            non_negative(mean),
+            error,
+            faults_of(choice=jnp.where(jnp.isnan(prior).any(), 0, mean), prior=prior),
+        )
 
     count = len(jax.tree.leaves(states)[0])
     width = min(max(step_elements() // (4 * trials * setting.n_goals), 1), count)

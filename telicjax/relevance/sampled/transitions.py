@@ -14,7 +14,14 @@ from telicjax.core.checks import as_setting, is_traced, require_count, require_s
 from telicjax.core.memory import require_memory
 from telicjax.core.sharding import jit
 from telicjax.policies.acting import PolicyLike
-from telicjax.relevance.sampled.estimates import AbstractEstimates, bias_of, combined, ratio, status_of, unless_invalid
+from telicjax.relevance.sampled.estimates import (
+    AbstractEstimates,
+    bias_of,
+    combined,
+    ratio,
+    status_of,
+    unless_invalid,
+)
 from telicjax.relevance.sampled.evidence import GROUPS
 from telicjax.relevance.sampled.observer import Tally, regions_of, visited_states, watch
 from telicjax.relevance.sampled.regions import Regions

@@ -46,7 +46,9 @@ class Ledger(NamedTuple):
         owner = gather(owners, rows)
         sums = peaks * _exact_sums(owner, safe_divide(values, peaks), len(rows))
         place = self.sums.at[jnp.where(owner == own, rows, size + own)]
-        return type(self)(place.add(sums, mode="drop", unique_indices=True, wrap_negative_indices=False), owners)
+        return type(self)(
+            place.add(sums, mode="drop", unique_indices=True, wrap_negative_indices=False), owners
+        )
 
 
 def _exact_sums(index: Int[Array, " N"], values: Float[Array, "N F"], size: int) -> Float[Array, "size F"]:
