@@ -50,8 +50,8 @@ class SampledTransitions(AbstractEstimates):
         >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2]).simulated(9)
         >>> policy = tx.TabularPolicy.from_probs(np.eye(4)[[[3, 3, 3], [1, 1, 1]]])  # west, east
         >>> found = tx.goal_transitions(policy, tasks, key=jax.random.key(0))
-        >>> print(f"{found.new[1]:.1f}", found.kinds["new"], tx.subgoals(found, tasks, 1))  # ln 2 / 2
-        0.3 estimate [1]
+        >>> print(f"{found.new[1] / np.log(2):.1f}", found.kinds["new"], tx.subgoals(found, tasks, 1))
+        0.5 estimate [1]
     """
 
     new: Float[Array, " K"]

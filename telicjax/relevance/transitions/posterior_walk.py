@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from telicjax.core.arrays import gather
+from telicjax.core.arrays import entry, gather
 from telicjax.core.logspace import normalize, safe_divide, xlogy
-from telicjax.core.random import draw, pick, thresholds
+from telicjax.core.random import draw, pick, thresholds, uniforms
 from telicjax.core.status import verdict
 from telicjax.core.widths import step_elements
 from telicjax.mdp.process import Process, sum_actions
@@ -65,29 +66,32 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
     # The last outcome of each state and action is the episode's end.
     outcomes = thresholds(jnp.concatenate([process.flow, process.leaving[None]]).T)
     offset_key, key = jax.random.split(key)
-    offsets = jax.random.uniform(offset_key, (GROUPS,), dtype)
+    offsets, groups = jax.random.uniform(offset_key, (GROUPS,), dtype), np.int32(GROUPS)
 
     def first_state(episode: Array) -> Array:
         # Each group's starts are spread evenly over p(s), from an offset of its own.
-        position = (episode // GROUPS + offsets[episode % GROUPS]) / per_group
+        position = (jax.lax.div(episode, groups) + gather(offsets, jax.lax.rem(episode, groups))) / per_group
         return pick(starts, 0, jnp.minimum(position, 1 - jnp.finfo(dtype).epsneg))
 
     def turn(now: _Walkers) -> tuple[_Walkers, Array, Array]:
         state, live = now.state, now.episode < episodes
         going, predicted, new, old = decide(tables, now.belief, state)
         weight = jnp.where(live, going, 0)
-        cell = (now.episode % GROUPS * (actions + 1) + now.last_action) * states + state
+        cell = (jax.lax.rem(now.episode, groups) * (actions + 1) + now.last_action) * states + state
         totals = now.totals.add(cell, jnp.stack([weight, weight * new, weight * old], 1))
 
-        draws = jax.random.uniform(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
+        draws = uniforms(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
         action = jax.vmap(draw, (1, 0))(predicted, draws[0])
         outcome = pick(outcomes, state * actions + action, draws[1])
         ended = live & ((draws[2] >= going) | (outcome == len(process.flow)))
-        scale = safe_divide(jnp.ones_like(going), going * predicted[action, jnp.arange(lanes)])
+        scale = safe_divide(
+            jnp.ones_like(going), going * entry(predicted, action * lanes + jnp.arange(lanes))
+        )
         belief = now.belief * gather(tables.policy, state * actions + action) * scale[:, None]
 
         episode = jnp.where(ended, now.started + jnp.cumsum(ended, dtype=jnp.int32) - 1, now.episode)
-        state = jnp.where(ended, first_state(episode), process.successors[outcome, action, state])
+        arrival = entry(process.successors, (outcome * actions + action) * states + state)
+        state = jnp.where(ended, first_state(episode), arrival)
         belief = jnp.where(ended[:, None], gather(tables.prior, state), belief)
         started = now.started + ended.sum(dtype=jnp.int32)
         decisions = now.decisions + live.sum(dtype=jnp.int32)
