@@ -1,6 +1,8 @@
 """telicjax: what a goal costs in information."""
 
+from telicjax.behavior.checks.confusion import ModelRecovery, recover_models
 from telicjax.behavior.checks.latents import trial_latents
+from telicjax.behavior.checks.precision import ParameterErrors, parameter_errors
 from telicjax.behavior.checks.predictions import PredictiveCurves, predictive_curves
 from telicjax.behavior.goals.inference import InferredGoal, infer_goal
 from telicjax.behavior.goals.policies import goal_policy, policy_log_probs
@@ -149,12 +151,14 @@ __all__ = [
     "MarkovExperiences",
     "Minimum",
     "ModelFit",
+    "ModelRecovery",
     "MultivariateBottleneck",
     "NearestPolicy",
     "Normal",
     "OneStepFrontier",
     "OptimalValues",
     "Options",
+    "ParameterErrors",
     "PolicyComplexity",
     "PolicyInformation",
     "PopulationFit",
@@ -238,6 +242,7 @@ __all__ = [
     "one_step_frontier",
     "optimal_values",
     "parameter",
+    "parameter_errors",
     "place_waypoints",
     "point_mass",
     "policy_complexity",
@@ -251,6 +256,7 @@ __all__ = [
     "reachable_states",
     "read_joint",
     "read_table",
+    "recover_models",
     "recover_parameters",
     "relevant_information",
     "replay_task",

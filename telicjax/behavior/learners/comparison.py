@@ -15,7 +15,7 @@ from telicjax.behavior.learners.likelihood import task_size
 from telicjax.behavior.learners.models import AbstractLearner, QLearner, TelicLearner, WinStayLoseShift
 from telicjax.behavior.learners.rivals import DualRateQLearner, KalmanLearner
 from telicjax.behavior.learners.simulation import Schedule, replay_task
-from telicjax.core.checks import require_key
+from telicjax.core.checks import require_key, require_within
 from telicjax.core.printing import AbstractSummary
 from telicjax.core.status import Status
 from telicjax.io.tables.cells import Table
@@ -62,6 +62,10 @@ class Comparison(AbstractSummary):
         """One row for each model, best BIC first; see `summarize_fits`."""
         return summarize_fits(self.table())
 
+    def differences(self, level: float = 0.95) -> Table:
+        """How far each model is ahead of each worse one, with errors; see `paired_differences`."""
+        return paired_differences(self.table(), level)
+
 
 def name_marked(marks: Mapping[str, ArrayLike], subjects: int) -> list[str]:
     """For each subject, the names of the parameters that are marked."""
@@ -80,6 +84,32 @@ def summarize_fits(table: Table) -> Table:
     summary["not_converged"] = by_model["status"].agg(lambda status: int((status != "converged").sum()))
     summary["on_bound"] = by_model["on_bound"].agg(lambda names: int((names != "").sum()))
     return summary.sort_values("bic")
+
+
+def paired_differences(table: Table, level: float = 0.95) -> Table:
+    """For each score and pair of models, the lead of the better one, summed over the subjects that have both.
+
+    With each subject's lead `d`, the `standard_error` is `√n sd(d)`, and the interval is Student's. Both are
+    NaN for one subject. `better_for` counts the subjects with `d > 0`, which no single outlier can sway.
+    """
+    import pandas as pd
+    from scipy.special import stdtrit
+
+    require_within("level", level, 0, 1)
+    rows, table = [], table.loc[table["n_trials"] > 0]
+    for score, sign in (("held_out_log_likelihood", 1), ("bic", -1)):
+        wide: Any = sign * table.pivot(index="subject", columns="model", values=score).astype(float)
+        wide = wide.where(np.isfinite(wide)).dropna(axis=1, how="all")
+        for pair in itertools.combinations(wide.dropna().sum().sort_values(ascending=False).index, 2):
+            leads = (wide[pair[0]] - wide[pair[1]]).dropna()
+            count, total = len(leads), leads.sum()
+            error = np.sqrt(count) * leads.std()
+            margin = error * stdtrit(count - 1, (1 + level) / 2)
+            rows.append(
+                (score, *pair, total, error, total - margin, total + margin, (leads > 0).sum(), count)
+            )
+    numbers = ["lead", "standard_error", "lower", "upper", "better_for", "n_subjects"]
+    return pd.DataFrame(rows, columns=["score", "model", "against", *numbers])
 
 
 def compare_models(

@@ -41,8 +41,9 @@ class ModelFit(AbstractResult):
         model: the learner, with the fitted parameters.
         parameters: those that were fitted, by name.
         log_likelihood: `Σ log p(choice | earlier trials)`, in nats.
-        held_out_log_likelihood: the same sum with each fold scored by a fit to the others; NaN without folds.
+        held_out_log_likelihood: the sum over the folds, each scored by a fit without it; NaN without folds.
         n_trials: how many choices were scored.
+        n_held_out: how many of them lie in the folds.
         reward_range: the rewards that count as 0 and 1 for a learner with `unit_rewards`.
 
     Examples:
@@ -57,6 +58,7 @@ class ModelFit(AbstractResult):
     log_likelihood: Float[Array, " subjects"]
     held_out_log_likelihood: Float[Array, " subjects"]
     n_trials: Int[Array, " subjects"]
+    n_held_out: Int[Array, " subjects"]
     reward_range: Float[Array, "subjects 2"]
     _advice: ClassVar = {
         Status.STEP_LIMIT: "Raise max_steps or n_starts.",
@@ -91,6 +93,7 @@ def fit_model(
     key: PRNGKeyArray,
     n_starts: int = 10,
     folds: int | None = None,
+    forward: bool = False,
     fixed: Sequence[str] = (),
     reward_range: Float[ArrayLike, "*subjects 2"] | None = None,
     n_states: int | None = None,
@@ -103,6 +106,8 @@ def fit_model(
     Args:
         folds: for a held-out likelihood, the number of consecutive runs into which each subject's trials are
             cut. The learner lives through every trial, but is fitted on the choices of the other runs only.
+        forward: whether the runs cover only the later half of the trials, and each is scored by a fit to all
+            trials before it, so that no prediction knows the future.
         fixed: parameters that keep the model's value.
         reward_range: the task's least and greatest reward, which `unit_rewards` maps to 0 and 1. By default
             they come from each subject's own rewards; see `AbstractLearner`.
@@ -124,7 +129,10 @@ def fit_model(
     folds = 0 if folds is None else require_count("folds", folds, 2)
     # The values of fitted parameters play no part, so their shapes need not cause a compilation.
     learner = as_traced(model.replace(**{name: np.zeros(()) for name in names}), sizes)
-    trials, counts = _by_subject(trials, episodes), (require_count("n_starts", n_starts), folds)
+    trials, counts = (
+        _by_subject(trials, episodes),
+        (require_count("n_starts", n_starts), folds, bool(forward)),
+    )
     settings = Settings.of(None, max_steps, on_failure, valid=valid)
     found = _fit(learner, trials, require_key(key), names, sizes, counts, settings)
     return ModelFit(**found, model=model.replace(**found["parameters"]), reward_range=ends)
@@ -220,17 +228,22 @@ def _fit(
     key: Array,
     names: tuple[str, ...],
     sizes: tuple[int, int],
-    counts: tuple[int, int],
+    counts: tuple[int, int, bool],
     settings: Settings,
 ) -> dict:
-    n_starts, folds = counts
+    n_starts, folds, forward = counts
     # Everyone gets the same candidates, so that a subject's fit does not depend on who else is in the table.
     candidates = jax.random.uniform(key, (n_starts * _CANDIDATES, len(names)), maxval=jnp.pi / 2)
 
+    def held_out(total: Array) -> Array:
+        return total // (1 + forward) * (folds > 0)
+
     def fit_fold(learner: AbstractLearner, trials: Trials, left_out: Array) -> tuple:
         taken = trials.actions >= 0
-        held = taken & (jnp.arange(len(taken)) * folds // jnp.maximum(taken.sum(), 1) == left_out)
-        used = (taken & ~held).astype(trials.rewards.dtype)
+        scored = held_out(taken.sum())
+        run = (jnp.arange(len(taken)) - (taken.sum() - scored)) * folds // jnp.maximum(scored, 1)
+        unused = (left_out >= 0) & (run >= left_out if forward else run == left_out)
+        held, used = taken & unused & (run == left_out), (taken & ~unused).astype(trials.rewards.dtype)
         loss = _Loss(learner, trials, used / jnp.maximum(used.sum(), 1), names, sizes)
         if names:
             outcome = _search(detach(loss), candidates, settings)
@@ -251,6 +264,6 @@ def _fit(
         parameters = {name: jnp.where(known, value[0], jnp.nan) for name, value in parameters.items()}
         report = {"status": status, "residual": residual.max(), "steps": steps[0], "parameters": parameters}
         scores = {"log_likelihood": likelihood[0], "held_out_log_likelihood": unseen.sum(), "n_trials": total}
-        return report | scores
+        return report | scores | {"n_held_out": held_out(total)}
 
     return jax.vmap(fit_subject)(jnp.arange(len(trials.states)), trials)
