@@ -33,7 +33,7 @@ class PredictiveCurves(AbstractSummary):
     Attributes:
         observed: the subjects' curves, by measure.
         simulated: the learner's curves.
-        n_trials: how many answered trials each point pools.
+        n_trials: how many answered trials each window holds.
         window: how many steps each point spans.
 
     Examples:

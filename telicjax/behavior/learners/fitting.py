@@ -91,7 +91,7 @@ def fit_model(
     episodes: Episodes,
     *,
     key: PRNGKeyArray,
-    n_starts: int = 10,
+    n_starts: int | None = None,
     folds: int | None = None,
     forward: bool = False,
     fixed: Sequence[str] = (),
@@ -104,6 +104,7 @@ def fit_model(
     """Fit each subject's parameters within their bounds, keeping the best of `n_starts` random starts.
 
     Args:
+        n_starts: by default 10 for up to three parameters, and 10 more for each further one, up to 40.
         folds: for a held-out likelihood, the number of consecutive runs into which each subject's trials are
             cut. The learner lives through every trial, but is fitted on the choices of the other runs only.
         forward: whether the runs cover only the later half of the trials, and each is scored by a fit to all
@@ -127,6 +128,7 @@ def fit_model(
         raise ValueError(f"fixed names {unknown[0]!r}, but the parameters are {', '.join(model.bounds)}")
     names = tuple(name for name in model.bounds if name not in fixed)
     folds = 0 if folds is None else require_count("folds", folds, 2)
+    n_starts = 10 * min(max(len(names) - 2, 1), 4) if n_starts is None else n_starts
     # The values of fitted parameters play no part, so their shapes need not cause a compilation.
     learner = as_traced(model.replace(**{name: np.zeros(()) for name in names}), sizes)
     trials, counts = (

@@ -177,12 +177,21 @@ def task_of(
     return Task(Trials.of(episodes), episodes.subject, *schedules, ends, valid, sizes, model.unit_rewards)
 
 
+def range_of_payoffs(
+    payoffs: Float[Array | np.ndarray, "E T A"], episodes: Episodes
+) -> Float[Array, "subjects 2"]:
+    """The `reward_range` that each subject would have by default, had they seen every arm's payoff."""
+    pulls = jnp.repeat(jnp.where(episodes.mask, 0, -1), payoffs.shape[-1], axis=1)
+    return scaled_rewards(
+        jnp.reshape(payoffs, pulls.shape), pulls, episodes.subject, None, episodes.n_subjects
+    )[1]
+
+
 def _as_if_run(design: Episodes, payoffs: Array | None, ends: ArrayLike | None) -> tuple[Episodes, ArrayLike]:
     """A design with the least reward on every trial, and a range that holds its payoffs."""
     actions = jnp.where(design.states >= 0, 0, -1) if design.actions is None else design.actions
     if ends is None and payoffs is not None:
-        pulls = jnp.repeat(actions, payoffs.shape[-1], axis=1)
-        ends = scaled_rewards(payoffs.reshape(pulls.shape), pulls, design.subject, None, design.n_subjects)[1]
+        ends = range_of_payoffs(payoffs, dataclasses.replace(design, actions=actions))
     ends = as_float([0, 1] if ends is None else ends)
     require_shape("reward_range", ends, (2,), (design.n_subjects, 2))
     least = jnp.broadcast_to(ends, (design.n_subjects, 2))[design.subject, :1]
