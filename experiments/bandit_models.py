@@ -1,39 +1,35 @@
-"""Compare the three learners on 97 people who played a two-armed bandit (Dan and Loewenstein 2019).
+"""Compare the learners on 97 people who played a two-armed bandit (Dan and Loewenstein 2019).
 
 python -m experiments.bandit_models FOLDER [--time], where the folder holds trials.csv; docs/learners.md
-describes it. With --time, the fits are also timed beside a SciPy loop over subjects.
+describes it. The report goes to results/bandit-models. With --time, the fits are also timed beside a SciPy
+loop over subjects.
 """
 
 import sys
 from pathlib import Path
 
-import jax
-import numpy as np
-
 import telicjax as tx
 from experiments.benchmarks.behavior import fitting_rows
+from telicjax.studies.runtime.runner import run_study
+from telicjax.studies.your_data.fit import summary
+
+COLUMNS = {
+    "subject": "subject",
+    "trial": "trial_number",
+    "action": "is_biased_choice",
+    "reward": "observed_reward",
+}
 
 
 def main(folder, timed):
-    episodes = tx.Episodes.from_table(
-        Path(folder, "trials.csv"),
-        subject="subject",
-        trial="trial_number",
-        action="is_biased_choice",
-        reward="observed_reward",
-    )
-    trials = int(episodes.mask.sum())
-    print(f"{episodes.n_subjects} people, {trials} trials; guessing scores {-trials * np.log(2):.1f}")
-    comparison = tx.compare_models(episodes, key=jax.random.key(0))
-    print(comparison.summary().round(1).to_string())
-    for name, fit in comparison.fits.items():
-        recovery = tx.recover_parameters(fit, episodes, key=jax.random.key(1))
-        for parameter, r in recovery.correlations.items():
-            values, edge = np.asarray(fit.parameters[parameter]), fit.on_bound[parameter].sum()
-            print(
-                f"{name} {parameter}: median {np.median(values):.2f}, {edge} on a bound, recovery r = {r:.2f}"
-            )
-    for row in fitting_rows(episodes) if timed else ():
+    data, sticky = Path(folder, "trials.csv"), Path(__file__).with_name("sticky_telic.py")
+    settings = {
+        "data": data,
+        "payoffs": ["unbiased_reward", "biased_reward"],
+        "learner": f"{sticky}:StickyTelic",
+    }
+    print(*summary(run_study("fit", settings | COLUMNS, out="results/bandit-models")), sep="\n")
+    for row in fitting_rows(tx.Episodes.from_table(data, **COLUMNS)) if timed else ():
         ours, theirs = row.ours.seconds, row.theirs.seconds
         print(f"{row.job}: {ours:.3f} s against {theirs:.1f} s, {theirs / ours:.0f} times; {row.accuracy}")
 

@@ -16,13 +16,13 @@ from telicjax.behavior.learners.comparison import LEARNERS
 KEY = jax.random.key(0)
 
 
-def fitting_rows(episodes):
+def fitting_rows(episodes, losses=baselines.LOSSES):
     """Each learner beside the SciPy loop, on two arms and one episode a subject."""
     actions, rewards, mask = map(np.asarray, (episodes.actions, episodes.rewards, episodes.mask))
     subjects = [(a[m], r[m].astype(float)) for a, r, m in zip(actions, rewards, mask, strict=True)]
-    for name, loss in baselines.LOSSES.items():
+    for name, loss in losses.items():
         model = LEARNERS[name]()
-        ours = measure(lambda model: tx.fit_model(model, episodes, key=KEY), model)
+        ours = measure(lambda model: tx.fit_model(model, episodes, key=KEY, n_starts=10), model)
         theirs = measure_once(baselines.fit_each_subject, loss, list(model.bounds.values()), subjects, 10)
         # Both answers are scored by the baseline's likelihood, in float64.
         fitted = np.array([ours.result.parameters[parameter] for parameter in model.bounds], float).T
@@ -49,6 +49,21 @@ def bandit_players(subjects, trials):
 
 def fit():
     yield from fitting_rows(bandit_players(97, 100))
+
+
+def fit_rivals():
+    yield from fitting_rows(bandit_players(97, 100), baselines.RIVAL_LOSSES)
+
+
+def curves():
+    episodes, odds = bandit_players(97, 100), np.repeat(np.float32([[0.2, 0.8], [0.8, 0.2]]), 50, 0)
+    values = np.random.default_rng(0).uniform([0, 0], [1, 10], (97, 2)).T.astype(np.float32)
+    model = tx.QLearner(*values)
+    ours = measure(lambda: tx.predictive_curves(model, episodes, key=KEY, draws=1000, win_probs=odds))
+    theirs = measure(baselines.q_learning_curves, *values, odds, 1000)
+    apart = np.abs(ours.result.simulated["reward"][:, 0].mean(0) - theirs.result[:, 0].mean(1)).max()
+    job = "predictive curves, 97 subjects × 1,000 draws"
+    yield Row(job, "eager", ours, "NumPy, all draws at once", theirs, f"mean rewards within {apart:.3f}")
 
 
 def fit_large():
@@ -177,4 +192,7 @@ def table():
     yield Row("read and check a table of 1,000,000 trials", "eager", ours)
 
 
-JOBS = {job.__name__: job for job in (fit, fit_large, inference, trade_off, measures, minimizer, table)}
+JOBS = {
+    job.__name__: job
+    for job in (fit, fit_rivals, curves, fit_large, inference, trade_off, measures, minimizer, table)
+}

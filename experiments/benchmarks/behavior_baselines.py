@@ -40,7 +40,48 @@ def win_stay_lose_shift_loss(parameters, actions, rewards):
     return math.log(2) - np.log(np.where(actions[1:] == actions[:-1], stay, 1 - stay)).sum()
 
 
+def dual_rate_loss(parameters, actions, rewards):
+    """Two arms. The rate depends on the value, so this needs a loop."""
+    positive, negative, inverse_temperature, perseveration = map(float, parameters)
+    values, gaps, signs = [0.5, 0.5], [], 2 * actions - 1
+    for action, reward in zip(actions.tolist(), rewards.tolist(), strict=True):
+        gaps.append(values[1] - values[0])
+        error = reward - values[action]
+        values[action] += (positive if error > 0 else negative) * error
+    logits = inverse_temperature * np.array(gaps) + perseveration * np.append(0, signs[:-1])
+    return np.logaddexp(0, -signs * logits).sum()
+
+
+def kalman_loss(parameters, actions, rewards):
+    """Two arms."""
+    drift, prior_variance, inverse_temperature, bonus = map(float, parameters)
+    means, variances, gaps = [0.5, 0.5], [prior_variance] * 2, []
+    for action, reward in zip(actions.tolist(), rewards.tolist(), strict=True):
+        spread = math.sqrt(variances[1]) - math.sqrt(variances[0])
+        gaps.append(inverse_temperature * (means[1] - means[0]) + bonus * spread)
+        gain = variances[action] / (variances[action] + 1)
+        means[action] += gain * (reward - means[action])
+        variances[action] = gain + drift
+        variances[1 - action] += drift
+    return np.logaddexp(0, (1 - 2 * actions) * np.array(gaps)).sum()
+
+
 LOSSES = {"telic": telic_loss, "q-learning": q_learning_loss, "win-stay-lose-shift": win_stay_lose_shift_loss}
+RIVAL_LOSSES = {"dual-rate-q": dual_rate_loss, "kalman": kalman_loss}
+
+
+def q_learning_curves(rates, inverse_temperatures, odds, draws):
+    """Mean reward, repeats and choices of arm 1 by trial and draw, for two arms with chances `[T, 2]`."""
+    random, shape = np.random.default_rng(0), (draws, len(rates))
+    values, last, curves = np.full((2, *shape), 0.5, np.float32), np.zeros(shape, bool), []
+    for first, second in odds:
+        uniforms = random.random((2, *shape), np.float32)
+        chose = uniforms[0] < 0.5 + 0.5 * np.tanh(inverse_temperatures * (values[1] - values[0]) / 2)
+        won = uniforms[1] < np.where(chose, second, first)
+        values += np.stack([~chose, chose]) * rates * (won - values)
+        curves.append([won.mean(1), (chose == last).mean(1), chose.mean(1)])
+        last = chose
+    return np.array(curves)
 
 
 def fit_each_subject(loss, bounds, subjects, n_starts):

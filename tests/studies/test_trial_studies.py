@@ -14,6 +14,7 @@ def single_precision():
         yield
 
 
+@pytest.mark.long
 def test_fit_reads_a_users_table_and_counts_missed_trials(tmp_path):
     random, rows = np.random.default_rng(0), []
     for person, stay in enumerate(np.linspace(0.2, 0.9, 8)):

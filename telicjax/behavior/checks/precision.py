@@ -46,7 +46,8 @@ def parameter_errors(
 ) -> ParameterErrors:
     """Standard errors `√diag(F⁻¹)` from the Fisher information `F = Σ_t Σ_a p ∇log p ∇log pᵀ` at the fit.
 
-    They describe the likelihood near the estimate, so they are rough for few trials and on a bound.
+    They describe the likelihood near the estimate, so they are rough for few trials. Where a bound stops the
+    log-likelihood from rising at the slope `g`, it falls inward within `1/g`, so `F`'s diagonal gains `g²`.
 
     Examples:
         >>> episodes = tx.Episodes(None, [[0, 0, 0, 0, 1]], rewards=[[1, 1, 1, 1, 0]])
@@ -88,7 +89,10 @@ def _errors(
         slopes, logs = jax.jacfwd(log_probs, has_aux=True)(point)
         roots = jnp.where(trials.actions[:, None] >= 0, jnp.exp(logs / 2), 0)[..., None]
         rows = jnp.where(roots > 0, roots * slopes, 0).reshape(-1, len(point))
-        return jnp.where(jnp.isnan(point), jnp.nan, jnp.sqrt(_inverse_diagonal(matmul(rows.T, rows))))
+        chosen = trials.actions[:, None] == jnp.arange(sizes[1])[None]
+        slope = jnp.sum(jnp.where(chosen[..., None], slopes, 0), (0, 1))
+        variances = _inverse_diagonal(matmul(rows.T, rows) + jnp.diag(slope**2))
+        return jnp.where(jnp.isnan(point), jnp.nan, jnp.sqrt(variances))
 
     points = jnp.stack(list(estimates.values()), 1)
     errors = dict(zip(estimates, jax.vmap(subject)(jnp.arange(len(points)), trials, points).T, strict=True))
