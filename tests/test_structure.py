@@ -123,6 +123,7 @@ import sys, jax
 before = dict(jax.config.values)
 import telicjax
 assert not {"matplotlib", "pandas", "xarray", "tyro", "msgspec", "tqdm", "gymnasium"} & set(sys.modules)
+assert "scipy.sparse" not in sys.modules
 assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 3)  # raises if importing has started a backend
 """

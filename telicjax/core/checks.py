@@ -1,6 +1,7 @@
 """Input checks that raise on concrete values and give a flag on traced ones."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -111,13 +112,20 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 def require_shape(name: str, value: Any, *shapes: tuple[int | str, ...]) -> None:
     """Raise unless the value has one of the shapes, in which a string names an axis of any size."""
-    like = jax.ShapeDtypeStruct(found := shape_of(value), bool)
-    for shape in shapes:
-        if len(shape) == len(found):  # which spares most of chex's messages, and their time
-            with contextlib.suppress(AssertionError):
-                return chex.assert_shape(like, [None if isinstance(size, str) else size for size in shape])
-    wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
-    raise ValueError(f"{name} must have shape {wanted}, not {list(found)}")
+    found = shape_of(value)
+    if not any(_fits(found, tuple(shape)) for shape in shapes):
+        wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise ValueError(f"{name} must have shape {wanted}, not {list(found)}")
+
+
+# The checks would otherwise be a tenth of a small eager call.
+@functools.lru_cache(maxsize=1024)
+def _fits(found: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
+    with contextlib.suppress(AssertionError):
+        sizes = [None if isinstance(size, str) else size for size in shape]
+        chex.assert_shape(jax.ShapeDtypeStruct(found, bool), sizes)
+        return True
+    return False
 
 
 def require_count(name: str, value: Any, least: int = 1) -> int:

@@ -1,7 +1,7 @@
 """Betweenness, the usual graph measure by which subgoals are chosen."""
 
 import numpy as np
-import scipy.sparse
+import scipy
 from jaxtyping import ArrayLike, Float, Int
 
 from telicjax.worlds.environment import Environment

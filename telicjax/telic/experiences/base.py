@@ -228,7 +228,7 @@ def accumulated[Tree](field: Callable[[Tree], Array | None], tree: Tree, term: A
 
 def require_experiences(value: object, name: str = "experiences") -> None:
     """Raise unless the value is of some kind of experiences."""
-    if not hasattr(value, "log_partition"):
+    if not isinstance(value, AbstractExperiences) and not hasattr(value, "log_partition"):
         raise TypeError(f"{name} needs a log_partition method, which {type(value).__name__} lacks")
 
 

@@ -52,7 +52,7 @@ class FiniteExperiences(AbstractExperiences):
         require_shape("features", features, (len(self.log_probs), "K"), (len(self.log_probs),))
         self.features = features if features.ndim == 2 else features[:, None]
         self._log_total = None
-        self.valid()
+        FiniteExperiences.valid(self)  # binding a module's method takes as long as the checks
 
     @property
     def n_features(self) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, PyTree
-from scipy.sparse import csgraph, csr_array
 
 from telicjax.core.checks import Valid, is_traced, require
 from telicjax.telic.temporal.goals import Letter, Place, TemporalGoal, Verdict
@@ -98,10 +98,12 @@ def transition_table(
 def fewest_letters(table: np.ndarray, holds: np.ndarray) -> np.ndarray:
     """From each state to one that `holds`, or the number of states if there is no way."""
     size = len(table)
-    edges = csr_array(
+    edges = scipy.sparse.csr_array(
         (np.ones(table.size), table.ravel(), np.arange(size + 1) * table.shape[1]), (size, size)
     )
-    fewest = csgraph.dijkstra(edges.T, indices=np.flatnonzero(holds), unweighted=True, min_only=True)
+    fewest = scipy.sparse.csgraph.dijkstra(
+        edges.T, indices=np.flatnonzero(holds), unweighted=True, min_only=True
+    )
     return np.minimum(fewest, size).astype(np.int32)
 
 
