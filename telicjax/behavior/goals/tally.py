@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from telicjax.core.logspace import logsumexp, safe_divide, safe_log, weighted
+from telicjax.core.logspace import logsumexp, safe_log, weighted
 from telicjax.core.sharding import jit
 from telicjax.worlds.observed import Steps
 
@@ -38,5 +38,7 @@ def tally(steps: Steps, shape: tuple[int, ...], *, by_move: bool) -> Tally:
     counts = jnp.zeros(size, jnp.int32).at[index].add(chances.any(-1).astype(jnp.int32))
     if not by_move:
         return Tally(counts, None)
-    totals = jnp.zeros((*size, actions), chances.dtype).at[index].add(chances)
-    return Tally(counts, safe_divide(totals, counts[..., None].astype(totals.dtype)).swapaxes(1, 2))
+    # All steps that make one move have the same chances, so the last of them stands for the rest.
+    numbers = jnp.where(chances.any(-1), jnp.arange(len(chances), dtype=jnp.int32), 0)
+    last = jnp.zeros(size, jnp.int32).at[index].max(numbers)
+    return Tally(counts, jnp.where(counts[..., None] > 0, chances[last], 0).swapaxes(1, 2))

@@ -1,5 +1,6 @@
 """Each subject's policy complexity and reward, beside the most that such complexity could earn."""
 
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from telicjax.behavior.learners.likelihood import Trials, task_size
 from telicjax.behavior.measures.estimates import Estimator, estimate_information
+from telicjax.behavior.measures.segments import segment_sums
 from telicjax.core.checks import as_float, is_traced, require_finite, require_shape
 from telicjax.core.logspace import normalize
 from telicjax.core.memory import require_memory
@@ -107,21 +109,23 @@ def _measure(
 ) -> PolicyComplexity:
     states, actions, rewards, _ = steps
     owner = block if condition.ndim == 1 else jnp.take_along_axis(block, condition, 1)
-    index, zeros = (owner, states, actions), jnp.zeros((len(groups), *sizes), rewards.dtype)
+    pair, tables = (owner * sizes[0] + states) * sizes[1] + actions, (len(groups), *sizes)
+    pair, pairs = jnp.where(actions >= 0, pair, 0).ravel(), math.prod(tables)
     # Sums are taken from each block's greatest reward, so that an offset does not use up their digits.
     peaks = jnp.where(actions >= 0, jax.lax.stop_gradient(rewards), -jnp.inf)
     offset = jax.ops.segment_max(peaks.ravel(), jnp.broadcast_to(owner, peaks.shape).ravel(), len(groups))
     offset = jnp.where(offset > -jnp.inf, offset, 0)
-    counts = zeros.at[index].add(actions >= 0)
-    earned = zeros.at[index].add(jnp.where(actions >= 0, rewards - offset[owner], 0))
+    counts = jnp.zeros(pairs, jnp.int32).at[pair].add(actions.ravel() >= 0)
+    earned = segment_sums(jnp.where(actions >= 0, rewards - offset[owner], 0).ravel(), pair, pairs)
+    counts, earned = counts.reshape(tables).astype(rewards.dtype), earned.reshape(tables)
     trials = counts.sum((1, 2))
     if given is None:
         values = earned / jnp.maximum(counts, 1)
         worst = jnp.min(values, (1, 2), where=counts > 0, initial=jnp.inf, keepdims=True)
         values = jnp.where(counts > 0, values, worst)
     else:
-        given = given.astype(zeros.dtype).reshape(-1, 1, *sizes) - offset[block][..., None, None]
-        values = zeros.at[block].add(given)
+        given = given.astype(rewards.dtype).reshape(-1, 1, *sizes) - offset[block][..., None, None]
+        values = segment_sums(given.reshape(-1, *sizes), block.ravel(), len(groups))
         values /= jnp.maximum(jnp.bincount(block.ravel(), length=len(groups)), 1)[:, None, None]
 
     def frontier(counts: Array, values: Array, complexity: Array, offset: Array) -> tuple:
@@ -134,16 +138,13 @@ def _measure(
         best = jnp.interp(complexity, rising, curve.utility) + offset
         return (curve.status.max(), curve.residual.max(), curve.steps.max()), (best, rising, utility)
 
-    def total(values: Array) -> Array:
-        return jnp.zeros(shape + values.shape[1:], values.dtype).at[cell].add(values)
-
-    def mean(values: Array) -> Array:
-        used = (trials > 0).reshape(-1, *[1] * (values.ndim - 1))
-        return total(jnp.where(used, values, 0)) / total(used.astype(values.dtype))
-
     cell, complexity = (groups[:, 0], groups[:, 1]), estimate_information(counts, method=method)
     report, curves = jax.vmap(frontier)(counts, values, jnp.nan_to_num(complexity), offset)
     reward = earned.sum((1, 2)) / jnp.maximum(trials, 1) + offset
     report = [jnp.zeros(shape, part.dtype).at[cell].max(part) for part in report]
-    fields = *report, *map(mean, (complexity, reward, *curves)), total(trials.astype(jnp.int32))
-    return PolicyComplexity(*fields)
+    columns = jnp.column_stack([jnp.ones_like(reward), complexity, reward, *curves])
+    columns = jnp.where(trials[:, None] > 0, columns, 0)
+    sums = segment_sums(columns, cell[0] * shape[1] + cell[1], math.prod(shape)).reshape(*shape, -1)
+    means, total = sums / sums[..., :1], jnp.zeros(shape, jnp.int32).at[cell].add(trials.astype(jnp.int32))
+    scalars = means[..., 1], means[..., 2], means[..., 3]
+    return PolicyComplexity(*report, *scalars, *jnp.split(means[..., 4:], 2, -1), total)

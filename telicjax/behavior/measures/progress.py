@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from telicjax.behavior.measures.segments import segment_sums
 from telicjax.core.checks import as_float, require, require_count, require_finite, require_shape
 from telicjax.core.logspace import safe_log
 from telicjax.core.sharding import jit
@@ -110,8 +111,8 @@ def subject_means(values: Float[ArrayLike, "E ..."], episodes: Episodes) -> Floa
 @jit
 def _means(values: Array, subject: Array, subjects: int) -> Array:
     known = ~jnp.isnan(values)
-    sums = (jax.ops.segment_sum(x, subject, subjects) for x in (jnp.where(known, values, 0), known * 1.0))
-    return (next(sums) / next(sums)).astype(values.dtype)
+    sums = segment_sums(jnp.stack([jnp.where(known, values, 0), known], 1), subject, subjects)
+    return sums[:, 0] / sums[:, 1]
 
 
 def _extremes(
