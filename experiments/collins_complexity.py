@@ -39,19 +39,19 @@ def main(folder):
         f"{len(published)} points; largest error {errors[0]:.1e} in complexity and {errors[1]:.1e} in reward"
     )
 
-    episodes = tx.Episodes.from_table(trials, **COLUMNS, missing=-1)
-    ours = tx.policy_complexity(episodes)
+    table = tx.TrialTable(trials, **COLUMNS, missing=-1)
+    episodes, ours = table.episodes, tx.policy_complexity(table.episodes)
     print(f"{episodes.dropped.sum()} missed trials dropped; {np.sum(~ours.converged)} frontiers unsolved")
     columns = {"published": theirs.complexity, "jackknife": ours.complexity, "gap": ours.gap}
-    intervals = {
-        name: tx.bootstrap_interval(values, key=jax.random.key(0)) for name, values in columns.items()
-    }
+    intervals = {name: tx.mean_interval(values) for name, values in columns.items()}
     for i, size in enumerate(episodes.labels.condition):
         shown = (
             f"{name} {mean[i]:.3f} ({low[i]:.3f} to {high[i]:.3f})"
             for name, (mean, low, high) in intervals.items()
         )
         print(f"  set size {size}:", ", ".join(shown))
+    groups = tx.Cohort(table, group="condition (HC=0,SZ=1)").policy_complexity()
+    print(*groups.sentences("complexity", 3), *groups.sentences("gap", 3), sep="\n")
     return int(not np.max(errors) <= 1e-6)
 
 

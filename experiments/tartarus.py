@@ -17,10 +17,10 @@ LEAST_HELD_OUT = {"rats": -0.91, "humans": -0.69}
 
 
 def load(folder, species):
-    """The layouts, and the trials cut at their first arrival at the goal."""
+    """The layouts, and the table of trials cut at their first arrival at the goal."""
     cells = tx.read_table(Path(folder, "mazes.csv")).pivot(index="config", columns="state", values="code")
     layouts = tx.grid_layouts(cells.to_numpy().reshape(-1, SIDE, SIDE) >= 0)
-    episodes = tx.Episodes.from_table(
+    table = tx.TrialTable(
         Path(folder, f"{species}_steps.csv"),
         subject="subject",
         condition="config",
@@ -30,7 +30,8 @@ def load(folder, species):
         state_labels=cells.columns,
         condition_labels=cells.index,
     )
-    return layouts, episodes.until(GOAL - 1)
+    table.episodes = table.episodes.until(GOAL - 1)
+    return layouts, table
 
 
 def total(policy, episodes, layouts):
@@ -40,7 +41,8 @@ def total(policy, episodes, layouts):
 def main(folder):
     walk, met = tx.TabularPolicy.uniform(SIDE**2, 4), True
     for species, published in PUBLISHED_RANDOM_WALK.items():
-        layouts, episodes = load(folder, species)
+        layouts, table = load(folder, species)
+        episodes = table.episodes
         odd = np.array(episodes.labels.subject)[episodes.subject] % 2 == 1
         fit = tx.infer_goal(episodes.select(odd), layouts, discount=DISCOUNT)
         unseen = episodes.select(~odd)

@@ -4,6 +4,9 @@ from telicjax.behavior.checks.confusion import ModelRecovery, recover_models
 from telicjax.behavior.checks.latents import trial_latents
 from telicjax.behavior.checks.precision import ParameterErrors, parameter_errors
 from telicjax.behavior.checks.predictions import PredictiveCurves, predictive_curves
+from telicjax.behavior.cohorts.cohort import Cohort
+from telicjax.behavior.cohorts.estimates import CohortEstimates
+from telicjax.behavior.cohorts.intervals import mean_interval
 from telicjax.behavior.goals.inference import InferredGoal, infer_goal
 from telicjax.behavior.goals.policies import goal_policy, policy_log_probs
 from telicjax.behavior.goals.trade_off import TradeOffFit, fit_trade_off
@@ -104,6 +107,7 @@ from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.families.point_mass import point_mass
 from telicjax.worlds.families.xland import xland_tasks
 from telicjax.worlds.gaussian_walk import GaussianWalk, gaussian_log_mass
+from telicjax.worlds.graphs import StateGraph, read_graph
 from telicjax.worlds.grid import GridWorld
 from telicjax.worlds.layouts import grid_layouts
 from telicjax.worlds.observed import implied_actions
@@ -127,6 +131,8 @@ __all__ = [
     "Bottleneck",
     "Categorical",
     "CausalExperiences",
+    "Cohort",
+    "CohortEstimates",
     "Comparison",
     "DualRateQLearner",
     "EfficiencyCurve",
@@ -179,6 +185,7 @@ __all__ = [
     "SampledTransitions",
     "SimulatedTasks",
     "Simulator",
+    "StateGraph",
     "Status",
     "StepPolicy",
     "TabularPolicy",
@@ -235,6 +242,7 @@ __all__ = [
     "load_policy",
     "load_results",
     "make_controllable",
+    "mean_interval",
     "minimize",
     "multivariate_bottleneck",
     "mutual_information",
@@ -254,6 +262,7 @@ __all__ = [
     "project",
     "reach",
     "reachable_states",
+    "read_graph",
     "read_joint",
     "read_table",
     "recover_models",

@@ -242,10 +242,14 @@ class Episodes(AbstractSummary):
 
     def until(self, state: Int[ArrayLike, "..."]) -> Self:
         """Each episode cut at its first arrival in the state, or in any of several."""
-        arrived = jnp.isin(self.states, jnp.asarray(state))
-        ended = jnp.cumsum(arrived, axis=-1)
-        actions = None if self.actions is None else jnp.where(ended > 0, -1, self.actions)
-        return with_steps(self, jnp.where(ended - arrived > 0, -1, self.states), actions, ended == 0)
+        return cut_at(self, jnp.isin(self.states, jnp.asarray(state)))
+
+
+def cut_at[E: Episodes](episodes: E, arrived: Bool[Array, "E T"]) -> E:
+    """Each episode up to the state of its first marked step."""
+    ended = jnp.cumsum(arrived, axis=-1)
+    actions = None if episodes.actions is None else jnp.where(ended > 0, -1, episodes.actions)
+    return with_steps(episodes, jnp.where(ended - arrived > 0, -1, episodes.states), actions, ended == 0)
 
 
 def read_episodes[E: Episodes](

@@ -76,9 +76,17 @@ class TrialTable:
             table = self._column(column)
             values = np.full(self.rows.shape, np.nan)
             values[self.rows >= 0] = numbers(table, column)
-            blank = np.isnan(values) & np.asarray(self.episodes.mask)
-            refuse(table, blank[self.rows >= 0], column, "the cell is blank, but the trial was answered")
+            self._require_known(table, column, np.isnan(values))
         return values
+
+    def trial_labels(self, column: str) -> tuple[Int[np.ndarray, "E T"], tuple[Label, ...]]:
+        """Each step's code in the column, or -1 where `trial_numbers` has NaN; and the labels, sorted."""
+        with naming(self._source):
+            table = self._column(column)
+            codes = np.full(self.rows.shape, -1)
+            codes[self.rows >= 0], labels = encode(table, column, missing=[SPACE_BAR])
+            self._require_known(table, column, codes < 0)
+        return codes, labels
 
     def with_columns(self, columns: Mapping[str, Shaped[ArrayLike, "E T"]]) -> Table:
         """`cells`, followed by these values of each step. A row that is no trial gets NaN."""
@@ -97,6 +105,10 @@ class TrialTable:
         """The column's cells in the steps that have a row, episode by episode."""
         position = find_columns(list(self.cells.columns), [column])
         return self.cells.iloc[self.rows[self.rows >= 0], position].set_axis([column], axis=1)
+
+    def _require_known(self, table: Table, column: str, blank: np.ndarray) -> None:
+        blank = blank & np.asarray(self.episodes.mask)
+        refuse(table, blank[self.rows >= 0], column, "the cell is blank, but the trial was answered")
 
     def _of_subjects(self, table: Table, column: str, values: np.ndarray) -> np.ndarray:
         subject = np.asarray(self.episodes.subject)[np.nonzero(self.rows >= 0)[0]]

@@ -5,7 +5,7 @@ import pytest
 
 from telicjax.studies.runtime.config import load_config
 from telicjax.studies.runtime.runner import run_study
-from telicjax.studies.your_data import complexity, fit, infer_goal
+from telicjax.studies.your_data import complexity, fit, infer_goal, paths
 
 
 @pytest.fixture(autouse=True)
@@ -50,11 +50,11 @@ def test_complexity_labels_its_simulation_and_shows_learning(tmp_path):
 
 def test_infer_goal_reads_rows_and_columns_in_two_layouts(tmp_path):
     (tmp_path / "mazes.txt").write_text("...\n.#.\n...\n\n...\n...\n...\n")
-    paths = {
+    routes = {
         "a": [(1, 1), (1, 2), (1, 3), (2, 3), (3, 3), (3, 2)],
         "b": [(2, 1), (2, 2), (-1, -1), (3, 2), (3, 3)],
     }
-    rows = [(who, 1, maze, *cell) for who in "xy" for maze, path in paths.items() for cell in path]
+    rows = [(who, 1, maze, *cell) for who in "xy" for maze, path in routes.items() for cell in path]
     pd.DataFrame(rows, columns=["subject", "episode", "maze", "y", "x"]).to_csv(tmp_path / "paths.csv")
     settings = {"data": tmp_path / "paths.csv", "map": tmp_path / "mazes.txt", "row": "y", "column": "x"}
     settings |= {"condition": "maze", "missing": [-1], "until": [9]}
@@ -94,7 +94,8 @@ def test_the_best_state_can_be_attained_where_rewards_are_random(tmp_path):
 def test_paths_by_row_and_column_skip_the_screens_that_where_removes(tmp_path):
     rows = ["who,n,task,y,x", "a,1,move,0,0", "a,2,wait,-,-", "a,3,move,0,1", "a,5,move,1,1"]
     (tmp_path / "paths.csv").write_text("\n".join(rows))
-    settings = {"data": tmp_path / "paths.csv", "map": "unread", "where": {"task": "move"}, "origin": 0}
+    settings = {"data": tmp_path / "paths.csv", "where": {"task": "move"}, "origin": 0}
     settings |= {"subject": "who", "episode": "", "trial": "n", "row": "y", "column": "x"}
-    paths = infer_goal.load_paths(load_config("infer-goal", settings).config, (2, 2))
-    assert paths.states.tolist() == [[0, 1, -1, 3]]
+    (tmp_path / "map.txt").write_text("..\n..")
+    config = load_config("infer-goal", settings | {"map": tmp_path / "map.txt"}).config
+    assert paths.load_paths(config, paths.load_maze(config)).episodes.states.tolist() == [[0, 1, -1, 3]]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -25,7 +26,7 @@ from telicjax.numerics.settings import Settings
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.layouts import Layouts, stack_layouts
-from telicjax.worlds.observed import observe
+from telicjax.worlds.observed import Steps, observe
 
 
 class InferredGoal(AbstractResult):
@@ -97,6 +98,39 @@ def infer_goal(
         >>> round(float(goal.weights[1] - goal.weights[0]), 1)  # log(3) / discount
         2.2
     """
+    settings = Settings.of(tolerance, max_steps, on_failure)
+    problem = pose(episodes, env, features, discount, regularization, default_policy, settings)[0]
+    if network is not None and problem.features is None:
+        raise ValueError("a network needs features to read")
+    arrays, rest = eqx.partition(network, eqx.is_inexact_array)
+    read = None
+    if network is not None and problem.features is not None:
+        row = jax.ShapeDtypeStruct(problem.features.shape[-1:], problem.features.dtype)
+        read = traced(lambda arrays, row: eqx.combine(arrays, rest)(row), arrays, row)
+    goal = solve(problem, None, arrays, read)
+    return dataclasses.replace(goal, network=eqx.combine(goal.network, rest))
+
+
+class GoalProblem(NamedTuple):
+    """`infer_goal`'s checked arguments. No shape depends on the episodes, so others need no compilation."""
+
+    planning: Planning
+    seen: Tally
+    features: Array | None
+    penalty: Array
+    settings: Settings
+
+
+def pose(
+    episodes: Episodes,
+    env: Layouts,
+    features: Float[ArrayLike, "*L S K"] | None,
+    discount: ArrayLike,
+    regularization: ArrayLike,
+    default_policy: TabularPolicy | None,
+    settings: Settings,
+) -> tuple[GoalProblem, Steps]:
+    """The problem, and the steps that it counts."""
     stack = stack_layouts(env)
     layouts, states, _ = stack.legal.shape
     require_shape("regularization", regularization, ())
@@ -107,23 +141,14 @@ def infer_goal(
         if not features.size:
             raise ValueError("features must have at least one column")
         valid &= require_finite("features", features)
-    elif network is not None:
-        raise ValueError("a network needs features to read")
     dtype = (stack.probs if features is None else features).dtype
     planning = planning_of(env, stack, discount, default_policy, dtype)
     steps = observe(episodes, stack)
     valid &= steps.valid & require(lambda _, m: m.any(), episodes.mask, message="episodes holds no step")
-    settings = Settings.of(tolerance, max_steps, on_failure, valid=valid & planning.valid)
+    settings = settings.only_if(valid & planning.valid)
     penalty = jnp.asarray(regularization, planning.discount.dtype)
-    # From here on no shape depends on the number of episodes, so other data need no new compilation.
-    counts = tally(steps, stack.probs.shape, by_move=episodes.actions is None)
-    arrays, rest = eqx.partition(network, eqx.is_inexact_array)
-    read = None
-    if network is not None and features is not None:
-        row = jax.ShapeDtypeStruct(features.shape[-1:], features.dtype)
-        read = traced(lambda arrays, row: eqx.combine(arrays, rest)(row), arrays, row)
-    goal = _infer(planning, counts, features, penalty, arrays, read, settings)
-    return dataclasses.replace(goal, network=eqx.combine(goal.network, rest))
+    seen = tally(steps, stack.probs.shape, by_move=episodes.actions is None)
+    return GoalProblem(planning, seen, features, penalty, settings), steps
 
 
 class _Loss(eqx.Module):
@@ -167,15 +192,11 @@ class _Loss(eqx.Module):
 
 
 @jit
-def _infer(
-    planning: Planning,
-    seen: Tally,
-    features: Array | None,
-    penalty: Array,
-    network: PyTree,
-    read: Traced | None,
-    settings: Settings,
+def solve(
+    problem: GoalProblem, near: Array | None, network: PyTree = None, read: Traced | None = None
 ) -> InferredGoal:
+    """The likeliest goal, sought from the weights `near` if they are given."""
+    planning, seen, features, penalty, settings = problem
     dynamics = dynamics_of(*planning[:3])
     places, dtype = dynamics.arriving.shape[-1], dynamics.arriving.dtype
     given, total = features, seen.counts.sum()
@@ -189,8 +210,8 @@ def _infer(
         # Weights of 0 would hide the network from the gradient.
         size = read.output.size
         weights, scale = jnp.full(size, size**-0.5, dtype), jnp.ones((), dtype)
-    start = ravel_pytree((weights, network))[0]
     values, scale = jnp.zeros(places, dtype), detach(jnp.where(scale > 0, scale, 1))
+    start = ravel_pytree((weights, network))[0] if near is None else near * scale
     loss = _Loss(dynamics, features, seen, penalty, scale, (weights, network), read, values, jnp.int32(0))
 
     def loss_at(x: Array, values: Array) -> tuple:

@@ -25,7 +25,7 @@ from telicjax.relevance.solver.objective import Point, Problem
 from telicjax.relevance.solver.runs import run, unsolved, warm_start
 from telicjax.worlds.episodes import Episodes
 from telicjax.worlds.layouts import stack_layouts
-from telicjax.worlds.observed import observe
+from telicjax.worlds.observed import Steps, observe
 from telicjax.worlds.tasks import TaskFamily, require_tasks
 
 LEAST_LAPSE = 1e-6
@@ -95,6 +95,18 @@ def fit_trade_off(
         >>> round(float(fit.beta), 2)  # right 3 times in 4, so ln 3
         1.1
     """
+    return solve(*pose(episodes, tasks, goals, alpha, lapse, Settings.of(None, max_steps, on_failure))[:2])
+
+
+def pose(
+    episodes: Episodes,
+    tasks: TaskFamily,
+    goals: Int[ArrayLike, " E"],
+    alpha: ArrayLike | None,
+    lapse: ArrayLike | None,
+    settings: Settings,
+) -> tuple["Loss", Settings, Steps]:
+    """`fit_trade_off`'s checked arguments, and the steps, whose places are `task · S + state`."""
     require_tasks(tasks)
     stack = stack_layouts(tasks.environment)
     steps = observe(episodes, stack)
@@ -116,11 +128,11 @@ def fit_trade_off(
     # Rare actions weigh little in the Lagrangian but much in a likelihood, so the descents go further.
     tolerance = None if jnp.finfo(tasks.rewards.dtype).bits == 64 else 1e-8
     _, alpha, inner = check(tasks, 1.0, 1.0 if alpha is None else alpha, tolerance=tolerance)
-    settings = Settings.of(None, max_steps, on_failure, valid=valid)
-    return _fit(_Loss(prepare(tasks, alpha, inner), tasks.environment.legal, seen, **fixed), settings)
+    settings = settings.only_if(valid)
+    return Loss(prepare(tasks, alpha, inner), tasks.environment.legal, seen, **fixed), settings, steps
 
 
-class _Loss(eqx.Module):
+class Loss(eqx.Module):
     """The mean negative log-likelihood, as a function of three unconstrained numbers."""
 
     problem: Problem
@@ -173,7 +185,8 @@ _RULE = Rule(
 
 
 @jit
-def _fit(loss: _Loss, settings: Settings) -> TradeOffFit:
+def solve(loss: Loss, settings: Settings) -> TradeOffFit:
+    """The likeliest trade-off."""
     frozen, start = detach(loss), jnp.array([0, jnp.pi / 2, 0.7], loss.problem.alpha.dtype)
     observed = frozen.observed()
     # Each value and gradient is only as exact as the inner descent, which stops on the square of its error.

@@ -52,7 +52,7 @@ def encode(
     codes, distinct = table[column].factorize()
     found = [None if label in missing else label for label in map(as_label, distinct)]
     if labels is None:
-        order = sorted({label for label in found if label is not None}, key=_natural_order)
+        order = sorted({label for label in found if label is not None}, key=natural_order)
     else:
         order = [as_label(label) for label in labels]
         if None in order or len(set(order)) < len(order):
@@ -76,7 +76,7 @@ def show(labels: Sequence[object]) -> str:
     return ", ".join(shown + ([f"... {labels[-1]!r}"] if len(labels) > 8 else []))
 
 
-def _natural_order(label: Label) -> tuple:
+def natural_order(label: Label) -> tuple:
     """Numbers first, then text in which s2 comes before s10."""
     number = label if not isinstance(label, str) else as_number(label)
     if number is not None:

@@ -9,21 +9,36 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from telicjax.behavior.cohorts.intervals import mean_interval
 from telicjax.behavior.learners.models import QLearner
 from telicjax.behavior.learners.simulation import simulate_choices
 from telicjax.behavior.measures.complexity import policy_complexity
-from telicjax.behavior.measures.estimates import Estimator, Interval, bootstrap_interval
+from telicjax.behavior.measures.estimates import Estimator, Interval
 from telicjax.behavior.measures.progress import subject_means, telic_progress
 from telicjax.core.information import bits
 from telicjax.plots.behavior import condition_colours, legend, plot_reward_complexity, plot_trial_curve
 from telicjax.studies.runtime.display import Figures, Tables, along, panels
 from telicjax.studies.runtime.study import Count, Run
-from telicjax.studies.your_data.trials import ChoiceConfig, by_subject, describe, label_names, load_choices
+from telicjax.studies.your_data.cohorts import (
+    Column,
+    Periods,
+    cohort_figures,
+    cohort_lines,
+    cohort_of,
+    cohort_tables,
+)
+from telicjax.studies.your_data.trials import ChoiceConfig, by_subject, describe, label_names, load_table
 from telicjax.telic.representation import Representation
 from telicjax.worlds.episodes import Episodes
 
 _MEASURES = ("complexity", "reward", "gap")
 _CURVES = {"distance": "telic distance to the best state (bits)", "state": "telic state (0 is the worst)"}
+
+_TITLES = {
+    "complexity_bits": "policy complexity (bits)",
+    "gap": "reward below the frontier",
+    "distance_bits": "telic distance (bits)",
+}
 
 
 class Config(ChoiceConfig, frozen=True, kw_only=True):
@@ -32,6 +47,10 @@ class Config(ChoiceConfig, frozen=True, kw_only=True):
     window: Annotated[int, msgspec.Meta(ge=1, le=1000)]
     simulated: tuple[Count, Count, Count]
     best_reward: float | msgspec.UnsetType = msgspec.UNSET
+    episode: Column = msgspec.UNSET
+    group: Column = msgspec.UNSET
+    period: Column = msgspec.UNSET
+    periods: Periods = msgspec.UNSET
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,8 +90,11 @@ def _reward_scale(episodes: Episodes, frontier: np.ndarray) -> tuple[float, floa
 
 
 def compute(config: Config, run: Run) -> xr.Dataset:
-    simulating, resampling = jax.random.split(run.key)
-    episodes, source = load_choices(config) if config.data else simulate(config, simulating)
+    data, source = (
+        load_table(config, "episode") if config.data else simulate(config, jax.random.split(run.key)[0])
+    )
+    cohort = cohort_of(config, data)
+    episodes = cohort.episodes
     rewards = np.asarray(episodes.rewards)[np.asarray(episodes.mask)]
     if rewards.min() == rewards.max():
         raise ValueError(f"every reward is {rewards[0]:g}, so there is nothing to trade against complexity")
@@ -88,7 +110,8 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         raise ValueError(f"best_reward must be above {low:g} and at most {high:g}, as the rewards are")
     bins = Representation.bins(config.epsilon * (best - low), low=low, high=best)
     episodes = episodes.by_condition()
-    progress = telic_progress(episodes, bins, window=config.window, feature_range=np.array([low, high]))
+    recent: dict = {"window": config.window, "feature_range": np.array([low, high])}
+    progress = telic_progress(episodes, bins, **recent)
     usable = np.asarray(episodes.mask & progress.converged)
     conditions = [np.asarray(episodes.condition)[:, None] == i for i in range(results.sizes["condition"])]
     for name in _CURVES:
@@ -96,17 +119,23 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         means = [subject_means(np.where(chosen, values, np.nan), episodes) for chosen in conditions]
         results[name] = ((*cells, "trial"), np.stack(means, axis=1))
     for name in (*_MEASURES, *_CURVES):
-        interval = bootstrap_interval(results[name].values, key=resampling)
+        interval = mean_interval(results[name].values, seed=config.seed)
         results[f"{name}_interval"] = (("statistic", *results[name].dims[1:]), np.array(interval))
-    return results.assign(
-        unsolved=int(np.sum(~progress.converged)),
-        condition_name=(config.condition or "condition") if config.data else "set size",
-        method=(
-            f"Complexity is the {config.estimator.replace('_', '-')} estimate of I(S;A) in each block. "
-            f"The best telic state is a mean reward of at least {float(bins.best.lower[0]):.3g} "
-            f"over {config.window} trials, where the best policy earns {best:.3g}."
-        ),
-    ).assign_coords(statistic=list(Interval._fields), trial=np.arange(results.sizes["trial"]) + 1)
+    run.say("comparing groups, conditions and periods")
+    estimates = cohort.policy_complexity(method=config.estimator) | cohort.telic_progress(bins, **recent)
+    return (
+        results.assign(estimates.dataset.variables)
+        .assign(
+            unsolved=int(np.sum(~progress.converged)),
+            condition_name=(config.condition or "condition") if config.data else "set size",
+            method=(
+                f"Complexity is the {config.estimator.replace('_', '-')} estimate of I(S;A) in each block. "
+                f"The best telic state is a mean reward of at least {float(bins.best.lower[0]):.3g} "
+                f"over {config.window} trials, where the best policy earns {best:.3g}."
+            ),
+        )
+        .assign_coords(statistic=list(Interval._fields), trial=np.arange(results.sizes["trial"]) + 1)
+    )
 
 
 def _in_bits(results: xr.Dataset) -> xr.Dataset:
@@ -115,6 +144,7 @@ def _in_bits(results: xr.Dataset) -> xr.Dataset:
 
 
 def tables(results: xr.Dataset) -> Tables:
+    compared = cohort_tables(results)
     results, units = _in_bits(results), {"complexity": "complexity_bits", "distance": "distance_bits"}
 
     def intervals(names: tuple[str, ...]) -> pd.DataFrame:
@@ -126,7 +156,7 @@ def tables(results: xr.Dataset) -> Tables:
         return xr.Dataset(columns).to_dataframe().dropna(how="all")
 
     subjects = results[[*_MEASURES, "n_trials", "converged"]].to_dataframe(["subject", "condition"])
-    return {
+    return compared | {
         "conditions": intervals(_MEASURES),
         "subjects": subjects.loc[subjects["n_trials"] > 0].rename(columns=units),
         "trials": intervals(tuple(_CURVES)),
@@ -149,7 +179,7 @@ def figures(results: xr.Dataset) -> Figures:
     if 1 < len(conditions) <= 12:
         legend(ax, title)
     learning.suptitle(f"Means over subjects, with 95% intervals{note}")
-    return {"frontier": frontier, "learning": learning}
+    return {"frontier": frontier, "learning": learning} | cohort_figures(results, _TITLES)
 
 
 def summary(results: xr.Dataset) -> list[str]:
@@ -162,5 +192,8 @@ def summary(results: xr.Dataset) -> list[str]:
             f"{name}: complexity {mean:.3f} bits{interval}, reward {row['reward_mean']:.3f}, "
             f"{row['gap_mean']:.3f} below the frontier."
         )
+    # With neither groups nor periods, the lines above have said what matters.
+    split = any(results.sizes.get(f"{factor}_level", 1) > 1 for factor in ("group", "period"))
+    lines += cohort_lines(results, ["complexity_bits", "distance_bits"] * split)
     failed = int(np.sum(results["converged"].values == 0))
     return [*lines, f"{failed} frontiers and {results['unsolved'].item()} telic distances did not converge."]

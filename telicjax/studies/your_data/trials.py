@@ -53,9 +53,10 @@ def load_choices(config: ChoiceConfig) -> tuple[Episodes, str]:
     return table.episodes, source
 
 
-def load_table(config: ChoiceConfig) -> tuple[TrialTable, str]:
-    """`load_choices`, with the table's other columns at hand."""
-    columns = given_settings(config, "subject", "condition", "block", "trial", "state", "action", "reward")
+def load_table(config: ChoiceConfig, *more: str) -> tuple[TrialTable, str]:
+    """`load_choices`, with the table's other columns at hand. The config may name `more` roles' columns."""
+    roles = "subject", "condition", "block", *more, "trial", "state", "action", "reward"
+    columns = given_settings(config, *roles)
     options = given_settings(config, "where", "state_labels", "action_labels")
     table = TrialTable(config.data, **columns, **options, missing=config.missing)
     episodes = table.episodes

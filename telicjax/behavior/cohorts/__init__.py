@@ -1,0 +1,1 @@
+"""Measures by subject, condition and period, with intervals and differences between groups."""
