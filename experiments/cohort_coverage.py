@@ -13,7 +13,7 @@ from scipy.special import rel_entr, softmax
 from scipy.stats import binom
 
 import telicjax as tx
-from telicjax.studies.your_data.trade_off import single_choices
+from telicjax.studies.cohorts.trade_off import single_choices
 
 POOL, SAMPLES, SIZES = 300, 1000, (3, 5, 10, 30)
 CELLS = 2 * POOL * 2

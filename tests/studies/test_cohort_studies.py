@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
+from telicjax.studies.cohorts import complexity, infer_goal, paths, trade_off
 from telicjax.studies.runtime.config import load_config
 from telicjax.studies.runtime.runner import run_study
-from telicjax.studies.your_data import complexity, infer_goal, paths, trade_off
 
 
 @pytest.fixture(autouse=True)

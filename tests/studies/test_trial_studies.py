@@ -3,9 +3,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from telicjax.studies.cohorts import complexity, infer_goal, paths
 from telicjax.studies.runtime.config import load_config
 from telicjax.studies.runtime.runner import run_study
-from telicjax.studies.your_data import complexity, fit, infer_goal, paths
+from telicjax.studies.your_data import fit
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logit, rel_entr
 
 import telicjax as tx
-from telicjax.studies.your_data.trade_off import single_choices
+from telicjax.studies.cohorts.trade_off import single_choices
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,10 @@ from scipy.special import fdtrc
 from telicjax.io.tables.trials import read_rows
 from telicjax.io.text import naming
 from telicjax.relevance.relevant_information import relevant_information
+from telicjax.studies.cohorts.comparisons import cohort_figures, cohort_lines, cohort_of, cohort_tables
+from telicjax.studies.cohorts.paths import PathConfig, load_maze, load_paths, path_hint
 from telicjax.studies.runtime.display import Figures, Tables
 from telicjax.studies.runtime.study import AtLeastTwo, Count, Probability, Run
-from telicjax.studies.your_data.cohorts import cohort_figures, cohort_lines, cohort_of, cohort_tables
-from telicjax.studies.your_data.paths import PathConfig, load_maze, load_paths, path_hint
 from telicjax.studies.your_data.trials import by_subject, describe, given_settings
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.episodes import Episodes, cut_at

@@ -18,16 +18,16 @@ from telicjax.plots.cohorts import plot_state_weights
 from telicjax.plots.grids import plot_cell_values
 from telicjax.policies.rollouts import rollout
 from telicjax.policies.tabular import TabularPolicy
-from telicjax.studies.runtime.display import Figures, Tables, panels, status_names
-from telicjax.studies.runtime.study import Count, Run
-from telicjax.studies.your_data.cohorts import (
+from telicjax.studies.cohorts.comparisons import (
     cohort_figures,
     cohort_lines,
     cohort_of,
     cohort_tables,
     estimates_of,
 )
-from telicjax.studies.your_data.paths import Maze, PathConfig, layout_column, load_maze, load_paths, path_hint
+from telicjax.studies.cohorts.paths import Maze, PathConfig, layout_column, load_maze, load_paths, path_hint
+from telicjax.studies.runtime.display import Figures, Tables, panels, status_names
+from telicjax.studies.runtime.study import Count, Run
 from telicjax.studies.your_data.trials import Label, by_subject, describe
 from telicjax.worlds.episodes import Episodes
 

@@ -14,8 +14,8 @@ from telicjax.io.tables.missing import missing_codes
 from telicjax.io.tables.trials import read_rows
 from telicjax.io.text import naming
 from telicjax.policies.tabular import TabularPolicy
+from telicjax.studies.cohorts.comparisons import Column, Periods
 from telicjax.studies.runtime.study import File
-from telicjax.studies.your_data.cohorts import Column, Periods
 from telicjax.studies.your_data.trials import TableConfig, given_settings
 from telicjax.worlds.environment import Environment
 from telicjax.worlds.graphs import read_graph

@@ -17,9 +17,7 @@ from telicjax.behavior.measures.estimates import Estimator, Interval
 from telicjax.behavior.measures.progress import subject_means, telic_progress
 from telicjax.core.information import bits
 from telicjax.plots.behavior import condition_colours, legend, plot_reward_complexity, plot_trial_curve
-from telicjax.studies.runtime.display import Figures, Tables, along, panels
-from telicjax.studies.runtime.study import Count, Run
-from telicjax.studies.your_data.cohorts import (
+from telicjax.studies.cohorts.comparisons import (
     Column,
     Periods,
     cohort_figures,
@@ -27,6 +25,8 @@ from telicjax.studies.your_data.cohorts import (
     cohort_of,
     cohort_tables,
 )
+from telicjax.studies.runtime.display import Figures, Tables, along, panels
+from telicjax.studies.runtime.study import Count, Run
 from telicjax.studies.your_data.trials import ChoiceConfig, by_subject, describe, label_names, load_table
 from telicjax.telic.representation import Representation
 from telicjax.worlds.episodes import Episodes
