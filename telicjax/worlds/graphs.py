@@ -108,7 +108,7 @@ def _read(source: str | Path | Table) -> tuple[Table, dict[str, str]]:
         tables.append(table)
         names = list(table.columns)
         with contextlib.suppress(ValueError):
-            found = dict(zip(("from", "to"), find_columns(names, ends), strict=True))
+            found: dict[str, int] = dict(zip(("from", "to"), find_columns(names, ends), strict=True))
             for role, spellings in _OPTIONAL.items():
                 for spelling in reversed(spellings):
                     with contextlib.suppress(ValueError):

@@ -88,10 +88,10 @@ def _held_out(episodes: Episodes, maze: Maze, options: dict) -> tuple[np.ndarray
 
 def compute(config: Config, run: Run) -> xr.Dataset:
     maze, maps = load_maze(config), {}
+    table = load_paths(config, maze) if config.data else None
     ends, targets = maze.codes(config.until, "until"), maze.codes(config.target or config.until, "target")
-    if config.data:
-        table, source = load_paths(config, maze), Path(config.data).name
-        table.episodes = table.episodes.until(ends)
+    if table is not None:
+        table.episodes, source = table.episodes.until(ends), Path(config.data).name
         compared = config.condition not in ("", layout_column(config, maze))
         cohort = cohort_of(config, table, condition=config.condition if compared else None)
     else:
@@ -106,7 +106,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
         raise ValueError(f"{error}; {path_hint(maze)}") from None
 
     run.say("inferring the goal from all paths, then from each half to score the other")
-    options = config.pick("discount", "regularization") | {"default_policy": default}
+    options: dict = config.pick("discount", "regularization") | {"default_policy": default}
     fit, (held_out, failures) = (
         infer_goal(episodes, maze.layouts, **options),
         _held_out(episodes, maze, options),
@@ -193,10 +193,10 @@ def _goals_apart(results: xr.Dataset, estimates: CohortEstimates) -> Figures:
     means = np.array(means)[..., grid.ravel() != Cell.WALL]
     figure, axes = panels((2.3 * len(titles) + 1, 2.5 * len(groups)), len(groups), len(titles), squeeze=False)
     for (i, j), ax in np.ndenumerate(axes):
-        image = plot_cell_values(ax, grid, means[i, j], **_signed(means))
+        plot_cell_values(ax, grid, means[i, j], **_signed(means))
         parts = groups[i] if len(groups) > 1 else "", list(titles.values())[j]
         ax.set_title("\n".join(filter(None, parts)), fontsize=10, parse_math=False)
-    figure.colorbar(image, ax=axes, label=_WEIGHT, shrink=0.8)  # pyright: ignore[reportPossiblyUnbound]
+    figure.colorbar(axes[0, 0].images[-1], ax=axes, label=_WEIGHT, shrink=0.8)
     return {"goals_apart": figure}
 
 

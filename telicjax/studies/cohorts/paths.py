@@ -1,6 +1,7 @@
 """The settings and set-up that studies of paths through a grid or a graph share."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -58,11 +59,11 @@ class Maze(NamedTuple):
     default_policy: TabularPolicy | None = None
     free: np.ndarray | None = None
 
-    def codes(self, labels: object, setting: str) -> np.ndarray:
+    def codes(self, labels: Iterable[object], setting: str) -> np.ndarray:
         """The states that have these labels."""
-        index, wanted = {label: i for i, label in enumerate(self.states)}, map(as_label, labels)  # pyright: ignore[reportArgumentType]
+        index: dict[Label | None, int] = {label: i for i, label in enumerate(self.states)}
         try:
-            return np.array([index[label] for label in wanted], int)  # pyright: ignore[reportArgumentType]
+            return np.array([index[as_label(label)] for label in labels], int)
         except KeyError as error:
             raise ValueError(f"{setting} holds {error}, but the states are {show(self.states)}") from None
 
@@ -146,7 +147,7 @@ def load_paths(config: PathConfig, maze: Maze, *others: str) -> TrialTable:
 def _cells(config: PathConfig, maze: Maze, table: Table) -> np.ndarray:
     """Each row's cell, `row · columns + column`, or NaN where that is missing."""
     missing = missing_codes(config.missing, {"state": config.row, "action": config.column})
-    _, height, width = np.shape(maze.free)  # pyright: ignore[reportArgumentType]
+    _, height, width = np.asarray(maze.free).shape
     try:
         row = encode(table, config.row, missing=missing["state"], labels=maze.states[:height])[0]
         column = encode(table, config.column, missing=missing["action"], labels=maze.states[:width])[0]

@@ -84,7 +84,7 @@ def load_trials(config: Config) -> tuple[TrialTable, TaskFamily, np.ndarray]:
         goals = table.trial_labels(config.goal)[0][:, 0] if config.goal else np.zeros(len(episodes), int)
     used = np.asarray(episodes.mask)[:, 0]
     goals = np.where(used, np.unique(goals[used]).searchsorted(goals), 0)
-    shape = goals.max() + 1, episodes.count("state"), episodes.count("action")
+    shape = int(goals.max()) + 1, episodes.count("state"), episodes.count("action")
     if np.prod(shape, dtype=float) > max(used.sum(), 1000):
         raise ValueError(f"{' × '.join(map(str, shape))} goals, states and actions are more than the trials")
     states, actions, rewards = (
