@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -15,17 +15,15 @@ from telicjax.core.checks import (
     as_float,
     is_traced,
     require_count,
-    require_distribution,
-    require_finite,
     require_index,
     require_key,
     require_shape,
     require_within,
 )
-from telicjax.core.logspace import normalize
 from telicjax.core.random import thresholds
 from telicjax.core.tracing import blaming
 from telicjax.numerics.loop import choose
+from telicjax.worlds.lists import checked_goals, checked_states, described, no_probs
 from telicjax.worlds.simulator import Simulator, checked_step, draw_row
 
 
@@ -115,7 +113,7 @@ class SimulatedTasks(eqx.Module):
             raise ValueError("start_prob is the probability of start, which was not given")
         require_shape("discount", discount, ())
         require_within("discount", discount, 0, 1)
-        self.goals, self.probs = (goals, _no_probs(probs)) if callable(goals) else _listed(goals, probs)
+        self.goals, self.probs = (goals, no_probs(probs)) if callable(goals) else checked_goals(goals, probs)
         self.simulator, self.reward, self.terminal, self.legal = simulator, reward, terminal, legal
         self.start, self.start_prob = start, start_prob
         self.horizon, self.discount = require_count("horizon", horizon), as_float(discount)
@@ -197,6 +195,11 @@ class SimulatedTasks(eqx.Module):
         """The shapes of an episode's state."""
         return jax.eval_shape(lambda: _reset(self, None, jax.random.key(0)))
 
+    def as_states(self, states: PyTree) -> PyTree:
+        """States of the simulator along a first axis, as arrays, or an error that says what one is like."""
+        count = self.n_observations if self.simulator.observe is None else None
+        return checked_states(states, self.example().inner, count)
+
     def input_sizes(self) -> tuple[int, ...]:
         """The `inputs` of a network that observes `(goal, observation)`: a size for each array in them."""
         goal, observation = jax.eval_shape(lambda state: self.observe(state), self.example())
@@ -210,16 +213,6 @@ class SimulatedTasks(eqx.Module):
         remedy = "give SimulatedTasks n_observations"
         seen = [_size(x, self.n_observations, "an observation", remedy) for x in jax.tree.leaves(observation)]
         return (*sizes, *seen)
-
-
-def described(tree: PyTree) -> str:
-    """The shapes and kinds of a tree's arrays, for a message."""
-
-    def one(leaf: Any) -> str:
-        kind = "float" if jnp.issubdtype(leaf.dtype, jnp.inexact) else "integer"
-        return f"{kind}s of shape {list(leaf.shape)}" if leaf.shape else f"one {kind}"
-
-    return str(jax.tree.map(one, tree)).replace("'", "")
 
 
 def _reset(tasks: SimulatedTasks, index: Array | None, key: PRNGKeyArray) -> TaskState:
@@ -253,30 +246,3 @@ def _size(leaf: jax.ShapeDtypeStruct, count: int | None, what: str, remedy: str)
     if count is None:
         raise ValueError(f"{what} is one integer of unknown range: {remedy}, or make it a float")
     return count
-
-
-def _no_probs(probs: ArrayLike | None) -> None:
-    if probs is not None:
-        raise ValueError("probs goes with listed goals; a sampler draws them with its own probabilities")
-
-
-def _listed(goals: Any, probs: ArrayLike | None) -> tuple[PyTree, Array]:
-    if isinstance(goals, int | np.integer):
-        goals = np.arange(require_count("goals", goals), dtype=np.int32)
-    message = "goals must be a number of goals, a sampler, or arrays whose first axis lists the goals"
-    try:
-        # Goals known in advance stay so inside jit, where their range is still needed.
-        with jax.ensure_compile_time_eval():
-            goals = jax.tree.map(jnp.asarray, goals, is_leaf=lambda node: isinstance(node, list))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{message}, all of one shape") from error
-    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(goals)}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
-        raise ValueError(f"{message}, not {described(goals)}")
-    for leaf in jax.tree.leaves(goals):
-        require_finite("goals", leaf)
-    (count,) = lengths.pop()
-    probs = np.full(count, 1 / count) if probs is None else probs
-    require_shape("probs", probs, (count,))
-    probs = as_float(probs)
-    return goals, jnp.where(require_distribution("probs", probs), normalize(probs), jnp.nan)

@@ -28,7 +28,7 @@ from telicjax.relevance.sampled.estimates import (
 from telicjax.relevance.sampled.evidence import GROUPS, Sums, floored_log
 from telicjax.relevance.sampled.observer import Tally, regions_of, visited_states, watch
 from telicjax.relevance.sampled.regions import Regions
-from telicjax.relevance.sampled.setting import Faults, Setting, as_states, every_state, prepare, require_sound
+from telicjax.relevance.sampled.setting import Faults, Setting, every_state, like, prepare, require_sound
 from telicjax.relevance.sampled.starts import at_states, census_of_starts, sum_over_starts
 from telicjax.relevance.solver.objective import Weighting
 from telicjax.relevance.transitions.pooling import without_derivative
@@ -89,7 +89,7 @@ def sampled_information(
     episodes = None if episodes is None else require_count("episodes", episodes, GROUPS)
     setting, key = prepare(policy, tasks, key)
     (first_key, key), every, fixed = jax.random.split(key), every_state(setting), weighting == "fixed"
-    states = every if states is None else as_states(setting, states)
+    states = every if states is None else like(tasks.as_states(states), setting.state)
     if fixed and setting.knows_starts:
         census = None if setting.actions else census_of_starts(setting, first_key)
         found, faults = _from_starts(setting, census, states, episodes or _STARTS, key)

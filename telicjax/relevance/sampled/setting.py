@@ -20,7 +20,8 @@ from telicjax.policies.distributions import AbstractCategorical, Categorical, Di
 from telicjax.policies.rollouts import Stage
 from telicjax.policies.snapshots import decide
 from telicjax.relevance.learned.actors import kept_legal, prepared
-from telicjax.worlds.simulated_tasks import SimulatedTasks, TaskState, described
+from telicjax.worlds.lists import described
+from telicjax.worlds.simulated_tasks import SimulatedTasks, TaskState
 
 DRAWN_GOALS = 256
 """How many goals stand for a sampler."""
@@ -220,31 +221,6 @@ def prepare(
         plain=plain,
     )
     return setting, key
-
-
-def as_states(setting: Setting, states: PyTree) -> PyTree:
-    """A user's states along a first axis, checked, and in the simulator's types."""
-    shapes, structure = jax.tree.flatten(setting.state)
-    wanted = f"states must list the simulator's states along a first axis. One is {described(setting.state)}"
-    try:
-        leaves = [jnp.asarray(leaf) for leaf in structure.flatten_up_to(states)]
-    except (TypeError, ValueError) as error:
-        raise ValueError(wanted) from error
-    count = leaves[0].shape[:1]
-    for leaf, shape in zip(leaves, shapes, strict=True):
-        rounded = eqx.is_inexact_array(leaf) and not jnp.issubdtype(shape.dtype, jnp.inexact)
-        if count in ((), (0,)) or leaf.shape != count + shape.shape or rounded:
-            raise ValueError(f"{wanted}, but they are {described(structure.unflatten(leaves))}")
-    if not is_traced(leaves):
-        if not all(np.isfinite(leaf).all() for leaf in leaves if eqx.is_inexact_array(leaf)):
-            raise ValueError("states holds NaN or an infinite value")
-        if (
-            setting.plain
-            and setting.observations
-            and not np.isin(leaves[0], range(setting.observations)).all()
-        ):
-            raise ValueError(f"states must be from 0 to {setting.observations - 1}")
-    return like(structure.unflatten(leaves), setting.state)
 
 
 def every_state(setting: Setting) -> PyTree | None:

@@ -25,7 +25,7 @@ from telicjax.relevance.sampled.estimates import (
 from telicjax.relevance.sampled.evidence import GROUPS
 from telicjax.relevance.sampled.observer import Tally, regions_of, visited_states, watch
 from telicjax.relevance.sampled.regions import Regions
-from telicjax.relevance.sampled.setting import Faults, Setting, as_states, every_state, prepare
+from telicjax.relevance.sampled.setting import Faults, Setting, every_state, like, prepare
 from telicjax.relevance.transitions.pooling import without_derivative
 from telicjax.worlds.simulated_tasks import SimulatedTasks
 
@@ -84,7 +84,7 @@ def sampled_transitions(
     valid = require_within("radius", radius, 0, math.inf)
     setting, key = prepare(policy, tasks, key)
     state_key, key = jax.random.split(key)
-    states = every_state(setting) if states is None else as_states(setting, states)
+    states = every_state(setting) if states is None else like(tasks.as_states(states), setting.state)
     chosen = states is None
     states = visited_states(setting, False, state_key) if chosen else states
     regions = regions_of(setting, states, as_setting(radius))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from telicjax.core.arrays import entry, gather
 from telicjax.core.logspace import normalize, safe_divide, xlogy
-from telicjax.core.random import draw, pick, thresholds, uniforms
+from telicjax.core.random import draw, pick, thresholds
 from telicjax.core.status import verdict
 from telicjax.core.widths import step_elements
 from telicjax.mdp.process import Process, sum_actions
@@ -80,7 +80,7 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
         cell = (jax.lax.rem(now.episode, groups) * (actions + 1) + now.last_action) * states + state
         totals = now.totals.add(cell, jnp.stack([weight, weight * new, weight * old], 1))
 
-        draws = uniforms(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
+        draws = jax.random.uniform(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
         action = jax.vmap(draw, (1, 0))(predicted, draws[0])
         outcome = pick(outcomes, state * actions + action, draws[1])
         ended = live & ((draws[2] >= going) | (outcome == len(process.flow)))
