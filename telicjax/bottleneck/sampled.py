@@ -152,7 +152,11 @@ def _judge(
     relevance, error = ratio(sums, jnp.full_like(sums, _BATCH))
     complexity = jax.vmap(lambda encoder: table_information(setting.probs[:, None] * encoder))(encoders)
     status = jnp.where(faults.any(), Status.INVALID_INPUT, found.status).astype(jnp.int32)
-    numbers = non_negative(relevance), complexity, combined(error, rounding(relevance))
+    numbers = (
+        non_negative(relevance),
+        complexity,
+        combined(error, setting.reach / (_BATCHES * _BATCH), rounding(relevance)),
+    )
     relevance, complexity, error = unless_invalid(status, [x.reshape(status.shape) for x in numbers])
     # The search's own relevance carries the NaN derivative of a lane that it did not solve.
     relevance += 0 * found.relevance

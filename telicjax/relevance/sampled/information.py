@@ -154,8 +154,9 @@ def _report(
     goal_left = (goal[0].sum() - goal[0]) / (count - episodes)
     goal_parts, state_parts = sums.goal.sum(0) / count, by_goal * sums.weight.sum(0) / count
     spreads = [drawn_error(x) * setting.drawn for x in (state_parts, goal_parts)]
-    # One more episode of a goal could move its mean by this much.
-    unseen = math.log(setting.actions or math.e**2) / (1 + count * setting.probs) * (setting.probs > 0)
+    # Episodes too rare to be in the sample do not show in its spread. One more could move a mean this far.
+    unseen = setting.reach / (1 + count * setting.probs) * (setting.probs > 0)
+    rare = setting.reach * jnp.maximum(sums.weight.sum() / count, 1) / (1 + count)
     values = (
         non_negative(state),
         non_negative(goal_information),
@@ -163,9 +164,11 @@ def _report(
         non_negative(by_goal),
     )
     errors = [
-        combined(_spread(state_left), spreads[0], rounding(state)),
-        combined(goal_error, goal[1], spreads[1], rounding(goal_information)),
-        combined(_spread(goal_left + state_left - overall_left), goal[1], spreads[1], rounding(overall)),
+        combined(_spread(state_left), spreads[0], rare, rounding(state)),
+        combined(goal_error, goal[1], spreads[1], rare, rounding(goal_information)),
+        combined(
+            _spread(goal_left + state_left - overall_left), goal[1], spreads[1], rare, rounding(overall)
+        ),
         combined(_spread(by_goal_left), unseen, rounding(by_goal)),
     ]
     last, last_error = by_state or (None, None)

@@ -1,6 +1,7 @@
 """A policy and its tasks as compiled code takes them: checked, traced, and with their goals in a list."""
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -88,6 +89,11 @@ class Setting(eqx.Module):
     def n_goals(self) -> int:
         """`G`."""
         return len(self.probs)
+
+    @property
+    def reach(self) -> float:
+        """About the most information that one action carries."""
+        return math.log(self.actions) if self.actions else max(math.log(self.n_goals), 2)
 
     @property
     def state(self) -> PyTree:

@@ -6,6 +6,7 @@ into integer digits, and only whole sums become floats again.
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -41,7 +42,8 @@ class Ledger(NamedTuple):
     def add(self, rows: Int[Array, " N"], values: Float[Array, "N F"]) -> Self:
         """With each term added to its row. Terms are at most 256 in size, and are kept to 1e-7 or better."""
         size, own = len(self.sums), jnp.arange(len(rows), dtype=jnp.int32)
-        values = jnp.clip(values / _LARGEST, -1, 1)
+        # Without the barrier, XLA works the terms out again for each digit.
+        values = jax.lax.optimization_barrier(jnp.clip(values / _LARGEST, -1, 1))
         if size <= 2 * len(rows):
             return self._replace(sums=self.sums + _LARGEST * _exact_sums(rows, values, size))
         # Any term may win a row, since all of that row's terms then gather at the winner.

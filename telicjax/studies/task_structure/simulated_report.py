@@ -73,8 +73,8 @@ def summary(results: xr.Dataset) -> list[str]:
     if "beta" in results.dims:
         low, high = (results.isel(beta=end) for end in (0, -1))
         ends = [
-            f"{bits(float(end['information'])):.3g} bits an episode for a return of {float(end['utility']):.4g} "
-            f"at beta {float(end['beta']):g}"
+            f"{bits(float(end['information'])):.3g} bits an episode for a return of "
+            f"{float(end['utility']):.4g} at beta {float(end['beta']):g}"
             for end in ((low, high) if results.sizes["beta"] > 1 else (high,))
         ]
         more = " Raise updates." * bool((results["status"] == Status.STEP_LIMIT).any())
