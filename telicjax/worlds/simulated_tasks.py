@@ -204,7 +204,11 @@ class SimulatedTasks(eqx.Module):
         """The `inputs` of a network that observes `(goal, observation)`: a size for each array in them."""
         goal, observation = jax.eval_shape(lambda state: self.observe(state), self.example())
         known = self.probs is not None and not is_traced(self.goals)
-        listed = jax.tree.leaves(self.goals) if known else [None] * len(jax.tree.leaves(goal))
+        listed = (
+            list(map(np.asarray, jax.tree.leaves(self.goals)))
+            if known
+            else [None] * len(jax.tree.leaves(goal))
+        )
         counts = [None if x is None or np.min(x) < 0 else int(np.max(x)) + 1 for x in listed]
         sizes = [
             _size(leaf, count, "a goal", "list the goals, counting from 0")

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from telicjax.core.arrays import entry, gather
 from telicjax.core.logspace import normalize, safe_divide, xlogy
-from telicjax.core.random import draw, pick, thresholds
+from telicjax.core.random import draw, pick, thresholds, uniforms
 from telicjax.core.status import verdict
 from telicjax.core.widths import step_elements
 from telicjax.mdp.process import Process, sum_actions
@@ -61,7 +61,8 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
     """The totals over `per_group` episodes a group, the decisions sampled, and the status."""
     actions, states, goals = process.allowed.shape
     dtype, episodes = tables.prior.dtype, per_group * GROUPS
-    lanes = min(max(step_elements() // goals, GROUPS), 2**14)
+    # However few the goals, a lane has a few dozen numbers of its own.
+    lanes = min(max(step_elements() // max(goals, 32), GROUPS), 2**14)
     starts = thresholds(process.weights.sum(1))
     # The last outcome of each state and action is the episode's end.
     outcomes = thresholds(jnp.concatenate([process.flow, process.leaving[None]]).T)
@@ -80,7 +81,7 @@ def walk(process: Process, tables: Tables, key: Array, per_group: Array) -> tupl
         cell = (jax.lax.rem(now.episode, groups) * (actions + 1) + now.last_action) * states + state
         totals = now.totals.add(cell, jnp.stack([weight, weight * new, weight * old], 1))
 
-        draws = jax.random.uniform(jax.random.fold_in(key, now.turn), (3, lanes), dtype)
+        draws = jax.lax.optimization_barrier(uniforms(jax.random.fold_in(key, now.turn), (3, lanes), dtype))
         action = jax.vmap(draw, (1, 0))(predicted, draws[0])
         outcome = pick(outcomes, state * actions + action, draws[1])
         ended = live & ((draws[2] >= going) | (outcome == len(process.flow)))
