@@ -30,7 +30,6 @@ from telicjax.studies.runtime.study import (
     Run,
     Several,
     Source,
-    Steps,
     Whole,
 )
 from telicjax.studies.task_structure.simulated_report import figures, summary, tables
@@ -65,7 +64,7 @@ class Config(MapConfig, frozen=True, kw_only=True):
     horizon: Whole
     betas: Several[Positive]
     alpha: Probability
-    updates: Steps
+    updates: Whole
     n_samples: Count
     episodes: Whole
     subgoals: Count
@@ -129,7 +128,7 @@ def _train(config: Config, run: Run, subject: Subject) -> tuple[xr.Dataset, PyTr
     """Each beta's numbers, and the highest one's policy. All policies and their defaults are saved."""
     (policy_key, key), betas = jax.random.split(jax.random.fold_in(run.key, 0)), sorted(set(config.betas))
     first = subject.policy and subject.policy(policy_key)
-    options: dict[str, Any] = config.pick("alpha", "n_samples") | {"steps": config.updates}
+    options: dict[str, Any] = config.pick("alpha", "n_samples") | {"steps": config.updates or None}
     learn = functools.partial(learn_relevant_information, subject.tasks, key=key, policy=first, **options)
 
     def one(beta: Array) -> dict[str, Array]:
@@ -150,9 +149,9 @@ def _train(config: Config, run: Run, subject: Subject) -> tuple[xr.Dataset, PyTr
             learn(beta=beta)  # Untraced, it raises with the cause.
             raise ValueError(f"training at beta {beta:g} met NaN or an infinite value")
         run.policies[f"beta-{beta}"], run.policies[f"default-{beta}"] = rebuild(weights)
-    steps = np.arange(1, config.updates + 1)
+    steps = 1 + np.arange(results.sizes["update"])
     results = results.drop_vars("parameters").assign_coords(update=steps).assign(alpha=config.alpha)
-    return results, run.policies[f"beta-{betas[-1]}"]
+    return results.dropna("update", how="all"), run.policies[f"beta-{betas[-1]}"]
 
 
 def _examine(config: Config, run: Run, subject: Subject, policy: PyTree, sizes: list[int]) -> xr.Dataset:
