@@ -87,8 +87,9 @@ def report(results, path):
                 gap = found.interval(name, group="rats minus humans", period=period)
                 print("  {}, rats minus humans, {}: {:+.2f} ({:.2f} to {:.2f})".format(name, period, *gap))
         for ax, (name, title) in zip(row, MEASURES.items(), strict=True):
-            plot_means(ax, found, name, legend=ax is axes[0, 0])
+            plot_means(ax, found, name, legend=False)
             ax.set(xlabel=f"{clock}s", ylabel=title)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=90)
 
 

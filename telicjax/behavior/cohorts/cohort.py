@@ -145,7 +145,7 @@ class Cohort:
         design = self._design
         cells = range(design.shape[1] * design.shape[2])
         pieces, (episode, _, _) = self._pieces(design.cells % len(cells), len(cells))
-        if np.ndim(values := options.get("action_values")) == 3:
+        if np.ndim(values := options.get("action_values", 0)) == 3:
             require_shape("action_values", values, (len(self.episodes), "S", "A"))
             options["action_values"] = np.asarray(values)[episode]
         found = policy_complexity(pieces, **options)

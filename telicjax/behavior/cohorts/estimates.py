@@ -1,6 +1,7 @@
 """Subjects' values in each condition and period, as means and differences with intervals."""
 
 import itertools
+import math
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -172,7 +173,7 @@ class CohortEstimates:
         """The first `findings`, in words."""
         lines, level = [], f"{100 * self.dataset['level'].item():g}%"
         for label, _, (mean, lower, upper) in itertools.islice(self.findings(name), most):
-            ends = "no interval" if np.isnan(lower) else f"{level} interval {lower:.3g} to {upper:.3g}"
+            ends = "no interval" if math.isnan(lower) else f"{level} interval {lower:.3g} to {upper:.3g}"
             lines.append(f"{name}{', ' if label else ''}{label}: {mean:.3g} ({ends}).")
         return lines
 

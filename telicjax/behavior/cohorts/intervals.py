@@ -69,11 +69,11 @@ def _margins(samples: list[np.ndarray], level: float, resamples: int, seed: int)
         # One more subject's worth of the observed variance keeps `s*` above 0 when a resample is all alike.
         spread += (centred**2 @ shares - means**2 + variance[:, None] / size) / size
         variances.append(variance / size)
-    total = np.sum(variances, 0)
+    total = np.stack(variances).sum(0)
     varies = total > 0
     # Banerjee's margin. Welch's degrees of freedom cover only 92% where a group has two or three subjects.
     quantiles = stdtrit(np.array([[len(sample) - 1] for sample in samples]), (1 + level) / 2)
-    student = np.sqrt(np.sum(quantiles**2 * variances, 0)[varies] / total[varies])
+    student = np.sqrt((quantiles**2 * np.stack(variances)).sum(0)[varies] / total[varies])
     ratios = np.asarray(shift)[varies] / np.sqrt(np.asarray(spread)[varies])
     low, high = np.quantile(ratios, [(1 - level) / 2, (1 + level) / 2], axis=1)
     margins = np.zeros((2, len(total)))

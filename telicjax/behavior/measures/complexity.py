@@ -146,5 +146,5 @@ def _measure(
     columns = jnp.where(trials[:, None] > 0, columns, 0)
     sums = segment_sums(columns, cell[0] * shape[1] + cell[1], math.prod(shape)).reshape(*shape, -1)
     means, total = sums / sums[..., :1], jnp.zeros(shape, jnp.int32).at[cell].add(trials.astype(jnp.int32))
-    scalars = means[..., 1], means[..., 2], means[..., 3]
-    return PolicyComplexity(*report, *scalars, *jnp.split(means[..., 4:], 2, -1), total)
+    fields = *report, *(means[..., i] for i in (1, 2, 3)), *jnp.split(means[..., 4:], 2, -1), total
+    return PolicyComplexity(*fields)

@@ -52,7 +52,8 @@ def cohort_figures(results: xr.Dataset, titles: Mapping[str, str]) -> Figures:
     if (estimates := estimates_of(results)) is None:
         return {}
     names = [name for name in titles if name in estimates.names]
-    factors = [factor for factor in ("period", "condition") if len(estimates.labels(factor)) > 1] or ["group"]
+    factors: list = [factor for factor in ("period", "condition") if len(estimates.labels(factor)) > 1]
+    factors = factors or ["group"]
     means, axes = panels((3.9 * len(names), 3.4 * len(factors)), len(factors), len(names), squeeze=False)
     for row, factor in zip(axes, factors, strict=True):
         for ax, name in zip(row, names, strict=True):
