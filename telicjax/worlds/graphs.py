@@ -42,11 +42,17 @@ class StateGraph(NamedTuple):
     layout_labels: tuple[Label, ...] | None
     default_probs: Float[np.ndarray, "L S A"] | None
 
+    @property
+    def ends(self) -> tuple[Label, ...]:
+        """The states that have no way out in any layout. A misspelt name shows up here."""
+        closed = np.all([np.asarray(env.initial) == 0 for env in self.layouts], 0)
+        return tuple(self.states[state] for state in np.flatnonzero(closed))
+
     def __repr__(self) -> str:
         actions = "one for each edge" if self.actions is None else show(self.actions)
-        return (
-            f"StateGraph\n  layouts: {len(self.layouts)}\n  states: {show(self.states)}\n  actions: {actions}"
-        )
+        shown = {"layouts": len(self.layouts), "states": show(self.states), "actions": actions}
+        shown["ends"] = show(self.ends) or "none"
+        return "\n  ".join(["StateGraph", *(f"{name}: {value}" for name, value in shown.items())])
 
 
 def read_graph(table: str | Path | Table, *, undirected: bool = False) -> StateGraph:

@@ -39,7 +39,7 @@ def test_edges_are_actions_whose_probabilities_are_the_default_policy(tmp_path):
     assert_allclose(
         np.einsum("sa,sat->st", graph.default_probs[0], dense(env))[:2], [[0, 0.25, 0.75], [1, 0, 0]]
     )
-    assert env.done[:2, :, 0].tolist() == [[False, True], [False, False]] and env.initial[2] == 0
+    assert env.done[:2, :, 0].tolist() == [[False, True], [False, False]] and graph.ends == ("c",)
     (env,) = read(tmp_path, "source,target\n1,2\n2,3\n2,1\n", undirected=True).layouts
     assert dense(env).sum(1).tolist() == [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
 

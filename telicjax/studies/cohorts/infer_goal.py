@@ -117,7 +117,9 @@ def compute(config: Config, run: Run) -> xr.Dataset:
     targets = targets if len(targets) else np.argmax(np.asarray(fit.weights), keepdims=True)
     estimates = estimates.assign(target_weight=estimates.values("weights")[..., targets].mean(-1))
 
-    results = by_subject(episodes, describe(episodes, source, "moves")).assign(estimates.dataset.variables)
+    results = by_subject(episodes, describe(episodes, source, "moves") + maze.remark).assign(
+        estimates.dataset.variables
+    )
     results["feature"], states = list(map(str, maze.states)), np.asarray(episodes.states)
     scores = {"steps": np.sum(episodes.mask, 1), "held_out": held_out, "random_walk": np.sum(guessed, 1)}
     for name, values in scores.items():

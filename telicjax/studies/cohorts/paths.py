@@ -50,7 +50,10 @@ class PathConfig(TableConfig, frozen=True, kw_only=True):
 
 
 class Maze(NamedTuple):
-    """The layouts, what the table calls their states, actions and selves, and a grid's free cells."""
+    """The layouts, what the table calls their states, actions and selves, and a grid's free cells.
+
+    `remark` is for the report.
+    """
 
     layouts: list[Environment]
     states: tuple[Label, ...]
@@ -58,6 +61,7 @@ class Maze(NamedTuple):
     names: tuple[Label, ...] | None = None
     default_policy: TabularPolicy | None = None
     free: np.ndarray | None = None
+    remark: str = ""
 
     def codes(self, labels: Iterable[object], setting: str) -> np.ndarray:
         """The states that have these labels."""
@@ -75,7 +79,8 @@ def load_maze(config: PathConfig) -> Maze:
             raise ValueError("a graph has no rows and columns; name the state column instead")
         graph = read_graph(config.map, undirected=bool(config.undirected))
         default = None if graph.default_probs is None else TabularPolicy.from_probs(graph.default_probs)
-        return Maze(graph.layouts, graph.states, graph.actions, graph.layout_labels, default)
+        remark = f" The graph has no way out of {show(graph.ends)}, so paths end there." * bool(graph.ends)
+        return Maze(graph.layouts, graph.states, graph.actions, graph.layout_labels, default, remark=remark)
     if not config.map:
         grids = np.asarray(GridWorld.rooms(2, 2).grid)[None]
     else:
