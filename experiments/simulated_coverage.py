@@ -1,7 +1,7 @@
 """How often the sampled verbs' errors cover the exact values, on grid worlds offered only as simulators.
 
 `python -m experiments.simulated_coverage` prints two Markdown tables. New and old information have no exact
-values, so the table's own estimates from 20 times as many episodes stand in for them.
+values, so the table's own estimates from 200,000 episodes stand in for them.
 """
 
 import argparse
@@ -81,7 +81,7 @@ def rooms(keys):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keys", type=int, default=20)
+    parser.add_argument("--keys", type=int, default=10)
     arguments = parser.parse_args()
     coverage(arguments.keys)
     rooms(arguments.keys)

@@ -155,7 +155,9 @@ def _report(
     goal_parts, state_parts = sums.goal.sum(0) / count, by_goal * sums.weight.sum(0) / count
     spreads = [drawn_error(x) * setting.drawn for x in (state_parts, goal_parts)]
     # Episodes too rare to be in the sample do not show in its spread. One more could move a mean this far.
-    unseen = setting.reach / (1 + count * setting.probs) * (setting.probs > 0)
+    unseen = (
+        setting.reach / (1 + jnp.minimum(count * setting.probs, sums.weight.sum(0))) * (setting.probs > 0)
+    )
     rare = setting.reach * jnp.maximum(sums.weight.sum() / count, 1) / (1 + count)
     values = (
         non_negative(state),
