@@ -158,7 +158,9 @@ def _report(
     unseen = (
         setting.reach / (1 + jnp.minimum(count * setting.probs, sums.weight.sum(0))) * (setting.probs > 0)
     )
-    rare = setting.reach * jnp.maximum(sums.weight.sum() / count, 1) / (1 + count)
+    rare = jnp.maximum(sums.weight.sum() / count, 1) / (1 + count)
+    # A state of probability q can call for an action that surprises by log(1 / q).
+    rare, surprising = rare * setting.reach, rare * jnp.log1p(count)
     values = (
         non_negative(state),
         non_negative(goal_information),
@@ -166,10 +168,10 @@ def _report(
         non_negative(by_goal),
     )
     errors = [
-        combined(_spread(state_left), spreads[0], rare, rounding(state)),
+        combined(_spread(state_left), spreads[0], surprising, rounding(state)),
         combined(goal_error, goal[1], spreads[1], rare, rounding(goal_information)),
         combined(
-            _spread(goal_left + state_left - overall_left), goal[1], spreads[1], rare, rounding(overall)
+            _spread(goal_left + state_left - overall_left), goal[1], spreads[1], surprising, rounding(overall)
         ),
         combined(_spread(by_goal_left), unseen, rounding(by_goal)),
     ]

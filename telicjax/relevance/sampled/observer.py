@@ -52,12 +52,12 @@ class Tally(NamedTuple):
         return jnp.moveaxis(self.ledger.sums.reshape(GROUPS, -1, 5), 2, 0)
 
     def pooled(self, field: int, reach: float, biased: bool) -> tuple[Array, Array]:
-        """A field's mean and error in each region, if one decision can lie `reach` from the mean."""
+        """A field's mean and error in each region, if its true value is at most `reach`."""
         counts, bias = self.fields[0], safe_divide(self.fields[4].sum(0), self.fields[0].sum(0))
         mean, error = ratio(self.fields[field], counts)
         # An episode that lingers in a region makes many decisions there, but is one visit.
         visits = counts.sum(0) / jnp.maximum(safe_divide(GROUPS * counts.var(0), counts.sum(0)), 1)
-        return jnp.maximum(mean, 0), combined(error, reach / (1 + visits), biased * bias, rounding(mean))
+        return jnp.clip(mean, 0, reach), combined(error, reach / (1 + visits), biased * bias, rounding(mean))
 
 
 class _Notes(NamedTuple):
