@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from telicjax.bottleneck.solver.derivatives import read
-from telicjax.bottleneck.solver.networks import Network, Networks, best_encoders
+from telicjax.bottleneck.solver.evolution import best_encoders
+from telicjax.bottleneck.solver.networks import Network, Networks
 from telicjax.bottleneck.solver.soft import finite_beta
 from telicjax.bottleneck.solver.source import as_joint
 from telicjax.core.checks import require_count, require_key, require_shape, require_within
@@ -51,7 +52,7 @@ def multivariate_bottleneck(
     n_clusters: int | Mapping[str, int],
     beta: ArrayLike,
     key: PRNGKeyArray,
-    restarts: int = 32,
+    restarts: int = 16,
     tolerance: ArrayLike | None = None,
     max_steps: ArrayLike = 20_000,
     on_failure: OnFailure = "nan",
@@ -70,9 +71,9 @@ def multivariate_bottleneck(
         n_clusters: the size of every bottleneck, or of each by name.
         beta: from 0 to infinity.
         key: seeds the search.
-        restarts: random starts; half begin at `beta`, and the rest are annealed up to it from below.
+        restarts: random starts. The best quarter of them are varied to replace the rest, several times.
         tolerance: on the residual, as in `information_bottleneck`.
-        max_steps: the most rounds of updates at any one beta.
+        max_steps: the most rounds of updates from any one start.
         on_failure: the derivative of an unsolved lane, "nan" or "zero".
 
     Examples:
@@ -95,7 +96,7 @@ def multivariate_bottleneck(
     require_shape("beta", beta, ())
     valid &= require_within("beta", beta, 0, math.inf)
     settings = Settings.of(tolerance, max_steps, on_failure, valid=valid)
-    search = (shapes[: len(sizes)], require_key(key), int(restarts))
+    search = (extents[joint.ndim :], require_key(key), int(restarts))
     return _solve(networks, jnp.asarray(beta, joint.dtype), search, settings)
 
 

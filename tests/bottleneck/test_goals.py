@@ -5,7 +5,6 @@ import pytest
 
 import telicjax as tx
 from telicjax.bottleneck.solver.moves import Moves
-from telicjax.bottleneck.solver.source import Source
 from tests.bottleneck.oracles import all_partitions, goal_relevance, goal_update
 
 KEY = jax.random.key(0)
@@ -78,7 +77,7 @@ def test_hard_clusters_are_the_best_of_all_partitions_and_have_their_gradient():
 def test_exact_gains_are_changes_in_relevance_and_their_bounds_hold(synergy):
     @jax.jit
     def regrets(joint, labels):
-        moves = Moves.of(Source(joint, synergy), 3, 3)
+        moves = Moves.of(joint.swapaxes(1, 2), synergy, 3, 3)
         sums = moves.sums(labels)
         gains = jax.vmap(moves.exact_gains, (0, 0, None))(jnp.arange(7), labels, sums)
         own = jnp.take_along_axis(gains, labels[:, None], 1)

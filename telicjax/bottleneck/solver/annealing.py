@@ -10,18 +10,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.solver.derivatives import read
 from telicjax.bottleneck.solver.exact import best_partition, is_enumerable
 from telicjax.bottleneck.solver.hard import find_partition
-from telicjax.bottleneck.solver.narrowing import relax_in_use, room_for_seeds
-from telicjax.bottleneck.solver.reseeding import reseed, tidy
-from telicjax.bottleneck.solver.soft import finite_beta, tolerance_of
+from telicjax.bottleneck.solver.narrowing import WIDE
+from telicjax.bottleneck.solver.reseeding import BLUR, reseed, tidy
+from telicjax.bottleneck.solver.seeding import draw_once, redraw
+from telicjax.bottleneck.solver.soft import finite_beta, relax, tolerance_of
 from telicjax.bottleneck.solver.source import Source
+from telicjax.core.arrays import gather
 from telicjax.core.status import RUNNING, Status, verdict
 from telicjax.numerics.implicit import detach
-from telicjax.numerics.loop import Outcome, converge, when
+from telicjax.numerics.loop import converge, when
 from telicjax.numerics.settings import Settings
 
 _JOBS_PER_POINT = 16
@@ -30,14 +32,18 @@ _FEW_ITEMS = 64
 
 
 class _Curve(NamedTuple):
-    """The best so far at each beta. Its status is `RUNNING` until it has been taken to the tolerance."""
+    """The best so far at each beta. Its status is `RUNNING` until it has been taken to the tolerance.
 
-    encoders: Float[Array, "B X T"]
-    complexity: Float[Array, " B"]
+    A job that loses writes its encoder to a spare place at the end. `used` counts each point's clusters.
+    """
+
+    encoders: Float[Array, "B+1 T X"]
     relevance: Float[Array, " B"]
+    complexity: Float[Array, " B"]
     status: Int[Array, " B"]
     residual: Float[Array, " B"]
     steps: Int[Array, " B"]
+    used: Int[Array, " B"] | None
 
 
 def solve_soft(
@@ -45,97 +51,119 @@ def solve_soft(
 ) -> list[Array]:
     """The fields of `Bottleneck` for any source, at one beta or a vector of them."""
     flat, fixed, used = betas.reshape(-1), detach(source), min(width, len(source.joint))
-    found = _anneal(fixed, detach(finite_beta(flat)), used, key, restarts, settings)
+    order = jnp.argsort(flat) if len(flat) > 1 else np.zeros(1, np.int32)
+    curve = _anneal(fixed, detach(finite_beta(gather(flat, order))), used, key, restarts, settings)
 
-    def finish(point: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-        beta, encoder, status = point
-        encoder = encoder[:, jnp.argsort(-jnp.sum(fixed.mass[:, None] * encoder, axis=0))]
-        encoder, *informations = read(source, beta, encoder, status, settings.on_failure)
+    def finish(beta: Array, rank: ArrayLike) -> tuple[Array, ...]:
+        point = jax.tree.map(lambda leaf: gather(leaf, rank), curve)
+        known = point.relevance, point.complexity
+        encoder, *informations = read(
+            source, beta, point.encoders.T, point.status, settings.on_failure, known
+        )
         return jnp.pad(encoder, ((0, 0), (0, width - used))), *informations
 
-    reading = jax.lax.map(jax.checkpoint(finish), (flat, found.state, found.status))
-    return [field.reshape(betas.shape + field.shape[1:]) for field in (*found[1:], *reading)]
+    if len(flat) == 1:
+        ranks, reading = 0, finish(flat[0], 0)
+    else:
+        ranks = jnp.argsort(order)
+        reading = jax.lax.map(lambda point: jax.checkpoint(finish)(*point), (flat, ranks))
+    fields = *(gather(field, ranks) for field in (curve.status, curve.residual, curve.steps)), *reading
+    return [field.reshape(betas.shape + field.shape[np.ndim(ranks) :]) for field in fields]
 
 
 def _anneal(
     source: Source, betas: Array, width: int, key: PRNGKeyArray, restarts: int, settings: Settings
-) -> Outcome[Float[Array, "B X T"]]:
-    """An encoder into `width` clusters for each finite beta, in any order, with one status for each.
+) -> _Curve:
+    """An encoder into `width` clusters for each finite beta, in rising order, with one status for each.
 
     No point ends worse, at its own beta, than the encoder of any other, so the curve is concave.
     """
     count, items, dtype = len(betas), len(source.joint), source.joint.dtype
-    start_key, job_key = jax.random.split(key)
-    order = jnp.argsort(betas)
-    partitions, hard = _hard_starts(source, betas[order], width, restarts, start_key, settings)
-    schedule = jnp.asarray(_schedule(count, len(partitions), len(hard)))
-    starts = jnp.concatenate([partitions, hard])
-    # Rounding in a Lagrangian; a rival must win by more than this.
-    margins = 8 * jnp.finfo(dtype).eps * (1 + betas)
-
-    def repair(curve: _Curve) -> tuple[Array, Array, Array]:
-        """Whether a point is unfinished or else beaten by another's encoder, which, and its best start."""
-
-        def find_beaten(_: tuple) -> tuple[Array, Array, Array]:
-            rivals = curve.complexity[None] - betas[:, None] * curve.relevance[None]
-            beaten = rivals.min(1) < jnp.diagonal(rivals) - margins * (1 + curve.relevance)
-            return beaten.any(), jnp.argmax(beaten), jnp.argmin(rivals[jnp.argmax(beaten)])
-
-        unfinished = curve.status == RUNNING
-        first = jnp.argmax(unfinished)
-        return when(~unfinished.any(), find_beaten, (jnp.array(True), first, first))
+    partitions, hard = _hard_starts(source, betas, width, restarts, key, settings)
+    starts, (draws,) = jnp.concatenate([partitions, hard]), draw_once(key, [(items,)], dtype)
+    # With a cluster for each item the problem is convex, and annealing upward only finds what a jump hid.
+    sparing, points = width >= items >= WIDE and count > 1, np.arange(count, dtype=np.int32)
+    jobs = _schedule(count, len(partitions), len(hard), sparing)
+    planned = len(jobs) - count
 
     def step(state: tuple[_Curve, Array]) -> tuple[tuple[_Curve, Array], Array, Array]:
-        curve, job = state
-        searching = job < len(schedule)
-        rank, neighbour, fresh = schedule[jnp.minimum(job, len(schedule) - 1)]
-        # Relevance never exceeds complexity, so up to beta = 1 nothing beats one cluster.
-        planned = (betas[order[rank]] > 1, order[rank], order[neighbour])
-        wanted, point, origin = when(~searching, lambda _: repair(curve), planned)
-        beta = betas[point]
+        curve, (place, point, origin, fresh) = state
+        searching, beta = place < planned, gather(betas, point)
+        partition = np.arange(width, dtype=np.int32)[:, None] == gather(starts, jnp.maximum(fresh, 0))[None]
+        start = jnp.where(fresh >= 0, partition, gather(curve.encoders, origin))
+        # A hard rival is relaxed as it is, since a blurred one can slide to a minimum above it.
+        perturbed = searching & (fresh < len(partitions))
+        pooled = reseed(source, start, beta, redraw(draws, place), perturbed)
+        goal = tolerance_of(settings, beta, searching=searching)
+        limit = jnp.where(searching & (beta <= 1), 0, settings.max_steps)
 
-        def perturb(start: Array) -> Array:
-            start = jnp.where(fresh >= 0, jax.nn.one_hot(starts[fresh], width, dtype=dtype), start)
-            seeded = reseed(source.mass, start, beta, jax.random.fold_in(job_key, job), room_for_seeds(start))
-            # A hard rival is relaxed as it is, since a blurred one can slide to a minimum above it.
-            return jnp.where(fresh >= len(partitions), start, seeded)
+        def ceiling() -> Array:
+            return source.lagrangian(start.T, beta) + BLUR * perturbed
 
-        start = when(searching, perturb, curve.encoders[origin])
-        goal, limit = tolerance_of(settings, beta, searching=searching), wanted * settings.max_steps
-        found = relax_in_use(source, beta, start, Settings(goal, limit, jnp.array(True)))
-        complexity, relevance = source.complexity(found.state), source.relevance(found.state)
-        gain = curve.complexity[point] - complexity - beta * (curve.relevance[point] - relevance)
-
-        def replace(entry: _Curve) -> _Curve:
-            encoder, merged = tidy(source.mass, found.state, goal)
-            if source.synergy:
-                # Clusters that are all but copies can still hold synergy, which merging them would lose.
-                lost = (
-                    source.complexity(encoder) - complexity - beta * (source.relevance(encoder) - relevance)
-                )
-                keep = lost > 4 * margins[point]
-                encoder, merged = jnp.where(keep, found.state, encoder), merged & ~keep
-            goes_on = merged | (searching & (found.residual > tolerance_of(settings, beta)))
-            goes_on &= searching | (found.status == Status.CONVERGED)
-            status = jnp.where(goes_on, RUNNING, found.status)
-            return _Curve(encoder, complexity, relevance, status, found.residual, entry.steps)
-
-        entry = jax.tree.map(lambda leaf: leaf[point], curve)
-        entry = when(wanted & (~searching | (gain > margins[point])), replace, entry)
-        entry = entry._replace(steps=entry.steps + found.steps)
-        curve = jax.tree.map(
-            lambda leaf, new: jax.lax.dynamic_update_index_in_dim(leaf, new, point, 0), curve, entry
+        found = relax(source, beta, pooled, ceiling, Settings(goal, limit, np.True_))
+        relevance, complexity = source.relevance(found.state), source.complexity(found.state)
+        encoder, used, merged = tidy(source.mass, found.state.T, goal)
+        if source.synergy:
+            # Clusters that are all but copies can still hold synergy, which merging them would lose.
+            keep = source.lagrangian(encoder.T, beta) - complexity + beta * relevance > 4 * _margin(beta)
+            by_weight = jnp.argsort(-jnp.sum(source.mass[:, None] * found.state, axis=0))
+            encoder, merged = jnp.where(keep, found.state.T[by_weight], encoder), merged & ~keep
+        goes_on = merged | (searching & (found.residual > tolerance_of(settings, beta)))
+        goes_on &= searching | (found.status == Status.CONVERGED)
+        gain = (
+            gather(curve.complexity, point) - complexity - beta * (gather(curve.relevance, point) - relevance)
         )
-        return (curve, job + 1), jnp.zeros((), dtype), verdict(~searching & ~wanted)
+        won = ~searching | (gain > _margin(beta)) & (beta > 1)
+        slot, status = jax.lax.optimization_barrier(
+            (jnp.where(won, point, count), jnp.where(goes_on, RUNNING, found.status))
+        )
 
-    one_cluster = jax.nn.one_hot(jnp.zeros((count, items), int), width, dtype=dtype)
-    zeros = jnp.zeros(count, dtype)
-    trivial = zeros + source.relevance(one_cluster[0, :, :1])
-    steps, most = jnp.zeros(count, jnp.int32), len(schedule) + _JOBS_PER_POINT * count
-    first = _Curve(one_cluster, zeros, trivial, steps + RUNNING, zeros, steps)
-    jobs = converge(step, (first, jnp.int32(0)), max_steps=most, valid=settings.valid)
-    curve = jobs.state[0]
-    return Outcome(curve.encoders, jnp.maximum(curve.status, jobs.status), curve.residual, curve.steps)
+        def store(new: Array, old: Array) -> Array:
+            return jnp.where(points == slot, new, old)
+
+        curve = _Curve(
+            jax.lax.dynamic_update_index_in_dim(curve.encoders, encoder, slot, 0),
+            *map(store, (relevance, complexity, status, found.residual), curve[1:]),
+            curve.steps + found.steps * (points == point),
+            None if curve.used is None else store(used, curve.used),
+        )
+        job = _next_job(jobs, curve, betas, place, slot < count)
+        return (curve, job), jnp.zeros((), dtype), verdict(job[0] < 0)
+
+    one_cluster = jnp.broadcast_to(np.eye(width, 1, dtype=dtype), (count + 1, width, items))
+    zeros, steps = np.zeros(count, dtype), np.zeros(count, np.int32)
+    trivial = zeros + (source.relevance(one_cluster[0, :1].T) if source.synergy else 0)
+    first = _Curve(one_cluster, trivial, zeros, steps + RUNNING, zeros, steps, steps + 1 if sparing else None)
+    done = converge(step, (first, jobs[0]), max_steps=planned + _JOBS_PER_POINT * count, valid=settings.valid)
+    return done.state[0]._replace(status=jnp.maximum(done.state[0].status, done.status))
+
+
+def _margin(beta: Array) -> Array:
+    """Rounding in a Lagrangian; a rival must win by more than this."""
+    return 8 * jnp.finfo(beta.dtype).eps * (1 + beta)
+
+
+def _next_job(jobs: Int[np.ndarray, "J 4"], curve: _Curve, betas: Array, place: Array, won: Array) -> Array:
+    """The schedule's next job, or else an unfinished point's, or else a beaten one's. If none, its place is -1."""
+    places, points, origins, fresh = jobs.T
+    finishing = places == places[-1]
+    # Relevance never exceeds complexity, so up to beta = 1 nothing beats one cluster.
+    due = (places > place) & (gather(betas, points) > 1)
+    if curve.used is not None:
+        jumps = 4 * gather(curve.used, origins) < 3 * gather(curve.used, points)
+        due &= (points <= origins) | (fresh >= 0) | jumps | won & (places == place + 1)
+    due = jnp.where(finishing, gather(curve.status, points) == RUNNING, due)
+    first = jnp.argmax(due)
+    job = jnp.where(due[first], gather(jnp.asarray(jobs), first), -1)
+
+    def repair(_: Array) -> Array:
+        rivals = jnp.min(curve.complexity[None] - betas[:, None] * curve.relevance[None], axis=1)
+        beaten = rivals < curve.complexity - betas * curve.relevance - _margin(betas) * (1 + curve.relevance)
+        point = jnp.argmax(beaten)
+        best = jnp.argmin(curve.complexity - betas[point] * curve.relevance)
+        return jnp.stack([jnp.where(beaten[point], places[-1], -1), point, best, -1]).astype(jnp.int32)
+
+    return job if len(betas) == 1 else when(job[0] < 0, repair, job)
 
 
 def _hard_starts(
@@ -144,7 +172,7 @@ def _hard_starts(
     """Good partitions for infinite beta, the best first, and the rival that each beta's answer must beat."""
     items, prices = len(source.joint), 1 / jnp.maximum(betas, 1)
     if width >= items:
-        own = jnp.arange(items)[None]
+        own = jnp.arange(items, dtype=jnp.int32)[None]
         if not is_enumerable(source, width):
             return own, own[:0]
         return own, jax.lax.map(lambda price: best_partition(source, width, width, price), prices)
@@ -161,8 +189,11 @@ def _hard_starts(
     return found[0], found[1:, 0]
 
 
-def _schedule(points: int, partitions: int, rivals: int) -> Int[np.ndarray, "jobs 3"]:
-    """Each job's beta and the beta it starts from, as ranks, and its fresh partition or else -1."""
+def _schedule(points: int, partitions: int, rivals: int, sparing: bool) -> Int[np.ndarray, "J 4"]:
+    """Each job's place, its point, the point it starts from, and its fresh partition or else -1.
+
+    The last jobs, which take each point to the final tolerance, share one place.
+    """
     top = points - 1
     # Every point starts with one cluster, so the first job grows clusters from nothing.
     jobs = [(0, 0, -1), (top, top, 0)]
@@ -170,6 +201,8 @@ def _schedule(points: int, partitions: int, rivals: int) -> Int[np.ndarray, "job
         tries = max(partitions - 1, 2 * points)
         jobs += [(job % points, 0, 1 + job % (partitions - 1)) for job in range(tries)]
     jobs += [(rank, 0, partitions + rank) for rank in range(rivals)]
-    jobs += [(rank, rank - 1, -1) for rank in range(1, points)]
-    jobs += [(rank, min(rank + 1, top), -1) for rank in reversed(range(points))]
-    return np.array(jobs, np.int32)
+    upward = [(rank, rank - 1, -1) for rank in range(1, points)]
+    downward = [(rank, min(rank + 1, top), -1) for rank in reversed(range(points))]
+    jobs += downward + upward if sparing else upward + downward
+    finishing = [(len(jobs), rank, rank, -1) for rank in range(points)]
+    return np.array([(place, *job) for place, job in enumerate(jobs)] + finishing, np.int32)

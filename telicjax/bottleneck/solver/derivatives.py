@@ -17,14 +17,20 @@ from telicjax.numerics.linear.krylov import solve_symmetric
 
 
 def read(
-    model: Source | Networks, beta: Array | None, encoder: PyTree, status: Array, on_failure: OnFailure
+    model: Source | Networks,
+    beta: Array | None,
+    encoder: PyTree,
+    status: Array,
+    on_failure: OnFailure,
+    known: tuple[Array, Array] | None = None,
 ) -> tuple:
     """A self-consistent encoder, its relevance and its complexity, with derivatives in the model and beta.
 
-    Without a beta the encoder is a partition, which a small change in the model leaves as it is.
+    Without a beta the encoder is a partition, which a small change in the model leaves as it is. The two
+    informations are not computed again if they are `known`.
     """
     rule, args = (_HARD, (model,)) if beta is None else (_SOFT, (model, finite_beta(beta)))
-    value = _measure(encoder, detach(args))
+    value = (encoder, *known) if known else _measure(encoder, detach(args))
     value = implicit(rule, value, encoder, args, status=status, on_failure=on_failure)
     blank = jnp.where(status == Status.INVALID_INPUT, jnp.nan, 0)
     return jax.tree.map(lambda leaf: leaf + blank.astype(leaf.dtype), value)

@@ -23,40 +23,45 @@ def is_enumerable(source: Source, width: int) -> bool:
 def best_partition(source: Source, width: int, size: ArrayLike, price: ArrayLike) -> Int[Array, " X"]:
     """The partition into at most `size <= width` clusters with the most `relevance - price × complexity`."""
     items = len(source.joint)
-    subsets = jnp.arange(2**items, dtype=jnp.int32)
-    members = (subsets[:, None] >> jnp.arange(items, dtype=jnp.int32)[None]) & 1
+    subsets, bits = jnp.arange(2**items, dtype=jnp.int32), np.arange(items, dtype=np.int32)
+    members = subsets[:, None] >> bits[None] & 1
     pooled = source.pool(members.T.astype(source.joint.dtype))
     mass = pooled.sum((1, 2))
     own = jnp.sum(pooled * source.gain(pooled), (1, 2)) + price * xlogy(mass, mass)
 
     def add_cluster(best: Array, _: None) -> tuple[Array, Array]:
-        best = _best_splits(own, best, items)
-        return best, best
+        first, second = _splits(items)
+        splits = gather(own, first) + gather(best, second)
+        return best.at[first + second].max(
+            splits, mode="promise_in_bounds", wrap_negative_indices=False
+        ), best
 
     # Row k has the most that each subset can score in k clusters.
-    tables = jnp.stack([jnp.where(subsets == 0, 0, -jnp.inf), own])
+    tables = [np.where(np.arange(2**items) == 0, 0, -np.inf).astype(own.dtype)[None], own[None]]
     if width > 2:
-        tables = jnp.concatenate([tables, jax.lax.scan(add_cluster, own, length=width - 2)[1]])
+        last, earlier = jax.lax.scan(add_cluster, own, length=width - 2)
+        tables[1:] = earlier, last[None]
+    table = jnp.concatenate(tables)
 
     def take(label: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         rest, labels = carry
         fits = (subsets & ~rest == 0) & (subsets & rest & -rest != 0)
-        others = gather(tables[jnp.maximum(size - 1 - label, 0)], rest & ~subsets)
+        others = gather(table[jnp.maximum(size - 1 - label, 0)], rest & ~subsets)
         cluster = jnp.argmax(jnp.where(fits, own + others, -jnp.inf)).astype(jnp.int32)
-        return rest & ~cluster, labels + label * members[cluster]
+        return rest & ~cluster, labels + label * (cluster >> bits & 1)
 
-    start = (subsets[-1], jnp.zeros(items, jnp.int32))
+    start = (jnp.int32(2**items - 1), jnp.zeros(items, jnp.int32))
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(width), take, start)[1]
 
 
-def _best_splits(first: Array, second: Array, items: int) -> Array:
-    """For each subset, the most that `first` of one part and `second` of the other add up to."""
-    # Each item is left out, in the first part or in the second: an axis of 3, which a maximum then makes 2.
-    parts = jnp.zeros((2, 1), jnp.int32)
-    for _ in range(items):
-        parts = (2 * parts[..., None] + np.array([[[0, 1, 0]], [[0, 0, 1]]], np.int32)).reshape(2, -1)
-    best = (gather(first, parts[0]) + gather(second, parts[1]))[None]
-    for _ in range(items):
-        best = best.reshape(len(best), 3, -1)
-        best = jnp.stack([best[:, 0], jnp.maximum(best[:, 1], best[:, 2])], 1).reshape(2 * len(best), -1)
-    return best[:, 0]
+def _splits(items: int) -> tuple[Int[Array, " N"], Int[Array, " N"]]:
+    """Every pair of subsets with no item in common: each item is left out, in the first or in the second."""
+
+    def of(count: int) -> np.ndarray:
+        digits = np.arange(3**count)[:, None] // 3 ** np.arange(count) % 3
+        return np.array([(digits == part) @ 2 ** np.arange(count) for part in (1, 2)], np.int32)
+
+    # The two halves' tables are small enough to be constants.
+    low, high = jnp.asarray(of(items // 2)), jnp.asarray(of(items - items // 2) << items // 2)
+    first, second = (high[:, :, None] + low[:, None]).reshape(2, -1)
+    return first, second

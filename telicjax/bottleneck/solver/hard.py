@@ -6,15 +6,16 @@ finished with exact moves. For a few items, the best of all partitions takes its
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.solver.exact import best_partition, is_enumerable
 from telicjax.bottleneck.solver.moves import Moves
-from telicjax.bottleneck.solver.seeding import merge_contexts, seed_partitions, shuffle_half
-from telicjax.bottleneck.solver.source import Source
-from telicjax.core.logspace import normalize
+from telicjax.bottleneck.solver.seeding import CANDIDATES, draw_once, merge_contexts, seed_partitions
+from telicjax.bottleneck.solver.source import Source, floored
+from telicjax.core.arrays import gather
 from telicjax.core.status import verdict
-from telicjax.numerics.linear.dense import matmul
+from telicjax.numerics.linear.dense import einsum
 from telicjax.numerics.loop import Outcome, converge
 from telicjax.numerics.settings import Settings
 
@@ -41,28 +42,30 @@ def find_partition(
     `size` may be traced. The residual is the most relevance that moving one item would add. With a `price`,
     relevance is net of that much for each nat of complexity.
     """
-    merge_key, seed_key = jax.random.split(key)
-    moves, coarse = Moves.of(source, width, size, price), merge_contexts(source, width, merge_key)
-    labels = seed_partitions(coarse, width, size, restarts, seed_key)
-    if source.joint.size * width <= _SMALL_TABLE:
-        labels = shuffle_half(labels, size, seed_key)
-        labels = jax.vmap(lambda start: _move_exactly(moves, start, _FINAL_ROUNDS, settings.valid).state)(
-            labels
-        )
-        scores = jax.vmap(moves.score)(jax.vmap(moves.sums)(labels))
+    table, small = source.joint.swapaxes(1, 2), source.joint.size * width <= _SMALL_TABLE
+    draws = draw_once(key, [table.shape[2:], (CANDIDATES, restarts, len(table))], table.dtype)
+    moves, coarse = (
+        Moves.of(table, source.synergy, width, size, price),
+        merge_contexts(table, width, draws[0]),
+    )
+    labels = seed_partitions(coarse, size, draws[1], shuffled=small)
+    if small:
+        labels, scores = _move_in_turn(moves, labels)
+    elif coarse is table:
+        labels, scores = _move_together(moves, labels, _FINAL_ROUNDS)
     else:
-        rounds = _FINAL_ROUNDS if coarse is source else _TRIAL_ROUNDS
-        labels, scores = _move_together(Moves.of(coarse, width, size, price), labels, rounds)
-    finalists = labels[_best_distinct(jax.vmap(moves.members)(labels), scores, size)]
+        labels, scores = _move_together(
+            Moves.of(coarse, source.synergy, width, size, price), labels, _TRIAL_ROUNDS
+        )
+    finalists = gather(labels, _best_distinct(labels, scores, width, size))
     best = finalists[0]
     if is_enumerable(source, width):
         best = best_partition(source, width, size, 0 if price is None else price)
-    elif coarse is not source:
+    elif coarse is not table:
         finalists, scores = _move_together(moves, finalists, _FINAL_ROUNDS)
         best = finalists[jnp.argmax(scores)]
     outcome = _move_exactly(moves, best, settings.max_steps, settings.valid)
-    labels = _first_copies(moves.sums(outcome.state))[outcome.state]
-    return outcome._replace(state=_in_order_of_appearance(moves.members(labels))), finalists
+    return outcome._replace(state=_renumbered(outcome.state, moves.sums(outcome.state))), finalists
 
 
 def _move_together(moves: Moves, labels: Int[Array, "R X"], rounds: int) -> tuple[Array, Float[Array, " R"]]:
@@ -73,44 +76,72 @@ def _move_together(moves: Moves, labels: Int[Array, "R X"], rounds: int) -> tupl
     def advance(labels: Array, sums: Array, better: Array, count: Array) -> Array:
         # Items that all move at once can swap places for ever, so after a setback only every other one does.
         wanted = jnp.argmax(moves.rough_gains(labels, sums), axis=0).astype(jnp.int32)
-        return jnp.where(better | ((items + count) % 2 == 0), wanted, labels)
+        return jnp.where(better | ((items + count) & 1 == 0), wanted, labels)
 
     def one_round(carry: tuple) -> tuple:
-        labels, best, scores, idle, count = carry
+        labels, best, scores, count, last = carry
         sums = jax.vmap(moves.sums)(labels)
         score = jax.vmap(moves.score)(sums)
         better = score > scores + noise
-        contends = better & (score + _PATIENCE * (score - scores) >= scores.max())
+        if rounds > _TRIAL_ROUNDS:
+            contends = better & (score + _PATIENCE * (score - scores) >= scores.max())
+            last = jnp.where(contends.any(), jnp.minimum(count + 2, rounds), last)
         best, scores = jnp.where(better[:, None], labels, best), jnp.where(better, score, scores)
-        idle = jnp.where(contends.any(), 0, idle + 1)
         labels = jax.lax.cond(
-            going_on(idle, count + 1),
+            count < last,
             lambda: jax.vmap(advance, (0, 0, 0, None))(labels, sums, better, count),
             lambda: labels,
         )
-        return labels, best, scores, idle, count + 1
+        return labels, best, scores, count + 1, last
 
-    def going_on(idle: Array, count: Array) -> Array:
-        return (idle < 2) & (count <= rounds)
-
-    start = (labels, labels, jnp.full(len(labels), -jnp.inf, moves.rows.dtype), jnp.int32(0), jnp.int32(0))
-    return jax.lax.while_loop(lambda carry: going_on(*carry[3:]), one_round, start)[1:3]
+    start = (labels, labels, np.full(len(labels), -np.inf, moves.rows.dtype), np.int32(0), np.int32(rounds))
+    return jax.lax.while_loop(lambda carry: carry[3] <= carry[4], one_round, start)[1:3]
 
 
-def _best_distinct(members: Float[Array, "R T X"], scores: Float[Array, " R"], size: ArrayLike) -> Array:
+def _move_in_turn(moves: Moves, labels: Int[Array, "R X"]) -> tuple[Array, Float[Array, " R"]]:
+    """Each restart's labels and score once a whole round of the items has made no exact move."""
+    items, noise = labels.shape[1], 8 * jnp.finfo(moves.rows.dtype).eps * moves.scale
+
+    def visit(carry: tuple) -> tuple:
+        labels, sums, count, last = carry
+        labels, sums, gains = jax.vmap(lambda *lane: _visit(moves, *lane, count % items, noise))(labels, sums)
+        last = jnp.where(gains.max() > noise, jnp.minimum(count + items, items * _FINAL_ROUNDS), last)
+        return labels, sums, count + 1, last
+
+    start = (labels, jax.vmap(moves.sums)(labels), np.int32(0), np.int32(items))
+    labels, sums, *_ = jax.lax.while_loop(lambda carry: carry[2] < carry[3], visit, start)
+    return labels, jax.vmap(moves.score)(sums)
+
+
+def _visit(moves: Moves, labels: Array, sums: Array, item: Array, noise: ArrayLike) -> tuple[Array, ...]:
+    """The labels and sums once an item has made its best move, if that gains more than noise, and the gain."""
+    old, clusters = labels[item], np.arange(len(sums), dtype=np.int32)
+    gains = moves.exact_gains(item, old, sums)
+    best = jnp.argmax(gains).astype(jnp.int32)
+    gain = gather(gains, best) - gather(gains, old)
+    new = jnp.where(gain > noise, best, old)
+    shift = (clusters == new).astype(sums.dtype) - (clusters == old)
+    sums = jnp.maximum(sums + shift[:, None] * moves.rows[item][None], 0)
+    return jnp.where(jnp.arange(len(labels)) == item, new, labels), sums, gain
+
+
+def _best_distinct(
+    labels: Int[Array, "R X"], scores: Float[Array, " R"], width: int, size: ArrayLike
+) -> Array:
     """The best restarts that are not near copies of a better one, and then the best of the rest.
 
-    The smaller table can rank two close rivals wrongly, and many restarts end at each of them.
+    The smaller table can rank two close rivals wrongly, and many restarts end at each of them. Partitions are
+    compared by which pairs of a sample of the items they put together.
     """
-
-    def pick(ranks: Array, _: None) -> tuple[Array, Array]:
-        best = jnp.argmin(ranks)
-        agreement = matmul(members, members[best].T).max(2).sum(1) / members.shape[2]
-        copies = (agreement > 1 - jnp.minimum(0.1, 0.5 / size)) & (ranks < len(scores))
-        return (ranks + len(scores) * copies).at[best].set(2 * len(scores)), best
-
-    ranks = jnp.sum(scores[None] > scores[:, None], axis=1)
-    return jax.lax.scan(pick, ranks, length=-(-len(scores) // _RESTARTS_PER_FINALIST))[1]
+    count, items = labels.shape
+    first, second = (labels[:, :: -(-items // most)] for most in (min(max(48, 2 * width), 256), 512))
+    pairs = (first[:, :, None] == second[:, None]).astype(scores.dtype).reshape(count, -1)
+    shared, own = einsum("rp,sp->rs", pairs, pairs), pairs.sum(1)
+    # Moving a share of the items parts about twice that share of the pairs.
+    alike = 2 * shared > (own[:, None] + own[None]) * (1 - jnp.minimum(0.2, 1 / size))
+    # The argument of a maximum compiles to one kernel where `any` takes three. Each restart is like itself.
+    copies = jnp.argmax(jnp.where(alike, scores[None], -jnp.inf), axis=1) != np.arange(count)
+    return jnp.lexsort((-scores, copies))[: -(-count // _RESTARTS_PER_FINALIST)]
 
 
 def _move_exactly(moves: Moves, labels: Int[Array, " X"], max_steps: ArrayLike, valid: Array) -> Outcome:
@@ -119,34 +150,27 @@ def _move_exactly(moves: Moves, labels: Int[Array, " X"], max_steps: ArrayLike, 
     def sweep(labels: Array) -> tuple[Array, Array, Array]:
         sums = moves.sums(labels)
         noise = moves.noise(sums)
+        bounds, queue = jax.lax.top_k(moves.regret_bounds(labels, sums), len(labels))
 
         def visit(carry: tuple) -> tuple:
-            labels, sums, bounds, most = carry
-            item = jnp.argmax(bounds)
-            old = labels[item]
-            gains = moves.exact_gains(item, old, sums)
-            gain = gains.max() - gains[old]
-            new = jnp.where(gain > noise, jnp.argmax(gains).astype(jnp.int32), old)
-            shift = moves.members(new[None]) - moves.members(old[None])
-            sums = jnp.maximum(sums + shift[..., None] * moves.rows[item][None], 0)
-            return labels.at[item].set(new), sums, bounds.at[item].set(-jnp.inf), jnp.maximum(most, gain)
+            labels, sums, most, count = carry
+            labels, sums, gain = _visit(moves, labels, sums, queue[count], noise)
+            return labels, sums, jnp.maximum(most, gain), count + 1
 
-        start = (labels, sums, moves.regret_bounds(labels, sums), jnp.zeros_like(noise))
-        labels, *_, most = jax.lax.while_loop(lambda carry: carry[2].max() > 0, visit, start)
+        def in_doubt(carry: tuple) -> Array:
+            return (carry[3] < len(bounds)) & (bounds[carry[3]] > 0)
+
+        start = (labels, sums, jnp.zeros_like(noise), np.int32(0))
+        labels, _, most, _ = jax.lax.while_loop(in_doubt, visit, start)
         return labels, most / moves.scale, verdict(most <= noise)
 
     return converge(sweep, labels, max_steps=max_steps, valid=valid)
 
 
-def _first_copies(sums: Float[Array, "T Y Z"]) -> Int[Array, " T"]:
-    """For each cluster the first that is the same but for its weight, so that rounding splits none."""
-    roots = jnp.sqrt(normalize(sums.reshape(len(sums), -1)))
+def _renumbered(labels: Int[Array, " X"], sums: Float[Array, "T F"]) -> Int[Array, " X"]:
+    """Labels in order of appearance, and one for clusters that are the same but for their weight."""
+    roots = jnp.sqrt(sums / floored(sums.sum(1, keepdims=True)))
     same = jnp.sum((roots[:, None] - roots[None]) ** 2, 2) <= (64 * jnp.finfo(sums.dtype).eps) ** 2
-    return jnp.argmax(same, axis=1).astype(jnp.int32)
-
-
-def _in_order_of_appearance(members: Float[Array, "T X"]) -> Int[Array, " X"]:
-    """Labels numbered so that the same partition always reads the same."""
-    items = members.shape[1]
-    first = jnp.where(members > 0, jnp.arange(items)[None], items).min(1)
-    return jnp.sum(first[None] < first[:, None], axis=1, dtype=jnp.int32)[jnp.argmax(members, axis=0)]
+    first = jnp.argmax(gather(same, labels), axis=0)
+    leads = gather(labels, first) == np.arange(len(sums))
+    return gather(jnp.sum(leads[None] & (first[None] < first[:, None]), axis=1, dtype=jnp.int32), labels)

@@ -1,16 +1,14 @@
 """What an item adds to the relevance by joining a cluster, or by staying in its own."""
 
-from collections.abc import Callable
 from typing import Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from telicjax.bottleneck.solver.source import Source, floored
-from telicjax.core.logspace import safe_divide
-from telicjax.numerics.linear.dense import matmul
+from telicjax.bottleneck.solver.source import floored
+from telicjax.numerics.linear.dense import einsum, matmul
 
 
 def _xlogx(x: Array) -> Array:
@@ -18,107 +16,102 @@ def _xlogx(x: Array) -> Array:
 
 
 class Moves(eqx.Module):
-    """Relevance as a constant plus signed sums of `x log x` over margins of each cluster's summed rows.
+    """Relevance as a constant plus a weighted sum of `x log x` over each cluster's summed rows.
 
     Attributes:
-        rows: `p(x, y, z)` times `scale`. Entries near 1 have the smallest logarithms and rounding errors.
+        rows: each item's `p(x, y, z)` followed by its margins, times `scale`. Entries near 1 have the
+            smallest logarithms and rounding errors.
+        weights: how each column counts.
+        typical: each column's mean entry, weighted by itself.
         open: the clusters that may be used.
-        terms: each margin's sign and the axes that it sums over.
-        weights: how much each margin counts; only a positive one counts other than once.
-        typical: for each margin, the items' mean entry, weighted by itself.
     """
 
-    rows: Float[Array, "X Y Z"]
+    rows: Float[Array, "X F"]
+    weights: Float[Array, " F"]
+    typical: Float[Array, " F"]
     open: Bool[Array, " T"]
-    typical: tuple[Float[Array, "1 #Y #Z"], ...]
-    weights: tuple[ArrayLike, ...]
-    terms: tuple[tuple[int, tuple[int, ...]], ...] = eqx.field(static=True)
     scale: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, source: Source, width: int, size: ArrayLike, price: Array | None = None) -> Self:
+    def of(
+        cls,
+        table: Float[Array, "X Y Z"],
+        synergy: bool,
+        width: int,
+        size: ArrayLike,
+        price: Array | None = None,
+    ) -> Self:
         """For `size <= width` clusters; `size` may be traced. Each nat of complexity costs `price`."""
-        scale = source.joint.shape[0] * source.joint.shape[1]
-        rows = source.joint.swapaxes(1, 2) * scale
-        terms = ((1, ()), (-1, (1,))) + ((-1, (2,)), (1, (1, 2))) * source.synergy
-        weights = (1,) * len(terms)
-        if price is not None:
-            terms, weights = (*terms, (1, (1, 2))), (*weights, price)
-        margins = [rows.sum(axes, keepdims=True) for _, axes in terms]
-        typical = tuple(floored(safe_divide(jnp.sum(x**2, 0), x.sum(0)))[None] for x in margins)
-        return cls(rows, jnp.arange(width) < size, typical, weights, terms, scale)
+        items, scale = len(table), len(table) * table.shape[2]
+        terms = [(1, table.reshape(items, -1)), (-1, table.sum(1))]
+        if synergy:
+            terms.append((-1, table.sum(2)))
+        weights = np.concatenate([np.full(part.shape[1], sign, table.dtype) for sign, part in terms])
+        parts = [part for _, part in terms]
+        if synergy or price is not None:
+            parts.append(parts[1].sum(1, keepdims=True))
+            weights = jnp.append(weights, jnp.asarray(synergy + (0 if price is None else price), table.dtype))
+        rows = jnp.concatenate(parts, axis=1) * scale
+        typical = jnp.sum(rows * rows, 0) / floored(rows.sum(0))
+        return cls(rows, jnp.asarray(weights), typical, jnp.arange(width) < size, scale)
 
-    def members(self, labels: Int[Array, " X"]) -> Float[Array, "T X"]:
-        """The partition as zeros and ones."""
-        return jax.nn.one_hot(labels, len(self.open), dtype=self.rows.dtype, axis=0)
+    def members(self, labels: Int[Array, " X"]) -> Bool[Array, "T X"]:
+        """Which items each cluster holds."""
+        return np.arange(len(self.open), dtype=np.int32)[:, None] == labels[None]
 
-    def sums(self, labels: Int[Array, " X"]) -> Float[Array, "T Y Z"]:
+    def sums(self, labels: Int[Array, " X"]) -> Float[Array, "T F"]:
         """Each cluster's summed rows."""
-        flat = matmul(self.members(labels), self.rows.reshape(len(labels), -1))
-        return flat.reshape(-1, *self.rows.shape[1:])
+        return matmul(self.members(labels).astype(self.rows.dtype), self.rows)
 
-    def score(self, sums: Float[Array, "T Y Z"]) -> Float[Array, ""]:
+    def score(self, sums: Float[Array, "T F"]) -> Float[Array, ""]:
         """The relevance times `scale`, up to a constant."""
-        return self._total(_xlogx, sums).sum()
+        return jnp.sum(self.weights[None] * _xlogx(sums))
 
-    def noise(self, sums: Float[Array, "T Y Z"]) -> Float[Array, ""]:
+    def noise(self, sums: Float[Array, "T F"]) -> Float[Array, ""]:
         """The rounding error in an exact gain, whose terms' errors add in quadrature."""
-        squares = self._total(lambda c: (c + jnp.abs(_xlogx(c))) ** 2, sums, signed=False)
+        squares = jnp.sum((sums + jnp.abs(_xlogx(sums))) ** 2, 1)
         return 8 * jnp.finfo(sums.dtype).eps * jnp.sqrt(squares.max())
 
-    def exact_gains(self, item: Array, label: Array, sums: Float[Array, "T Y Z"]) -> Float[Array, " T"]:
+    def exact_gains(self, item: Array, label: Array, sums: Float[Array, "T F"]) -> Float[Array, " T"]:
         """What one item adds to each cluster, its own being taken without it."""
         direction = jnp.where(jnp.arange(len(sums)) == label, -1, 1).astype(sums.dtype)
-        moved = jnp.maximum(sums + direction[:, None, None] * self.rows[item][None], 0)
-        gains = direction * self._total(lambda new, old: _xlogx(new) - _xlogx(old), moved, sums)
+        moved = jnp.maximum(sums + direction[:, None] * self.rows[item][None], 0)
+        gains = direction * jnp.sum(self.weights[None] * (_xlogx(moved) - _xlogx(sums)), 1)
         return jnp.where(self.open, gains, -jnp.inf)
 
-    def rough_gains(self, labels: Int[Array, " X"], sums: Float[Array, "T Y Z"]) -> Float[Array, "T X"]:
-        """All gains from two matrix products, taking each term as linear and exact at its typical entry."""
-        joining = staying = jnp.zeros_like(sums)
-        for (sign, axes), weight, typical in zip(self.terms, self.weights, self.typical, strict=True):
-            join, stay, _ = _chords(sums.sum(axes, keepdims=True), typical)
-            joining, staying = joining + sign * weight * join, staying + sign * weight * stay
-        return self._choose(labels, self._apply(joining), self._apply(staying))
+    def rough_gains(self, labels: Int[Array, " X"], sums: Float[Array, "T F"]) -> Float[Array, "T X"]:
+        """All gains up to a constant for each item, taking each term as linear over a typical entry."""
+        near, far = sums[None], _ends(sums, self.typical)
+        # The slope of x log x between two points is, but for a constant, nearly the logarithm of this mean.
+        slopes = jnp.log(floored(near + far + jnp.sqrt(near * far)))
+        return self._choose(labels, self._apply(slopes))
 
-    def regret_bounds(self, labels: Int[Array, " X"], sums: Float[Array, "T Y Z"]) -> Float[Array, " X"]:
+    def regret_bounds(self, labels: Int[Array, " X"], sums: Float[Array, "T F"]) -> Float[Array, " X"]:
         """For each item, at least what its best move would gain.
 
         The gain of joining is convex in each entry and that of staying concave, so chords bound the positive
         terms and tangents the negative ones.
         """
-        slopes, offsets = jnp.zeros((2, *sums.shape), sums.dtype), jnp.zeros((2, len(sums)), sums.dtype)
-        for (sign, axes), weight, typical in zip(self.terms, self.weights, self.typical, strict=True):
-            margin = sums.sum(axes, keepdims=True)
-            if sign > 0:
-                largest = floored(self.rows.sum(axes, keepdims=True).max(0, keepdims=True))
-                slopes += weight * jnp.stack(_chords(margin, largest)[:2])
-            else:
-                join, stay, part = _chords(margin, typical)
-                tangents = 1 + jnp.log(floored(jnp.stack([margin + typical, jnp.maximum(margin - part, 0)])))
-                slopes -= tangents
-                intercepts = jnp.stack([typical * (join - tangents[0]), part * (stay - tangents[1])])
-                offsets -= intercepts.sum((2, 3))
-        gains = self._choose(labels, *(jax.vmap(self._apply)(slopes) + offsets[..., None]))
-        own = self.members(labels) > 0
-        return jnp.where(own, -jnp.inf, gains).max(0) - jnp.where(own, gains, 0).sum(0)
+        positive = self.weights > 0
+        near, far = sums[None], _ends(sums, jnp.where(positive, self.rows.max(0), self.typical))
+        rise, run = _DIRECTIONS * (_xlogx(far) - _xlogx(near)), jnp.abs(far - near)
+        slopes = jnp.where(positive[None, None], rise / floored(run), 1 + jnp.log(floored(far)))
+        offsets = jnp.sum(self.weights[None, None] * (rise - slopes * run), 2, keepdims=True)
+        gains = self._apply(slopes) + offsets
+        own = self.members(labels)
+        others = jnp.where(own | ~self.open[:, None], -jnp.inf, gains[0])
+        return others.max(0) - jnp.where(own, gains[1], 0).sum(0)
 
-    def _apply(self, slopes: Float[Array, "T Y Z"]) -> Float[Array, "T X"]:
-        return matmul(slopes.reshape(len(slopes), -1), self.rows.reshape(len(self.rows), -1).T)
+    def _apply(self, slopes: Float[Array, "2 T F"]) -> Float[Array, "2 T X"]:
+        return einsum("stf,xf->stx", self.weights[None, None] * slopes, self.rows)
 
-    def _choose(self, labels: Array, joining: Array, staying: Array) -> Array:
-        return jnp.where(self.open[:, None], jnp.where(self.members(labels) > 0, staying, joining), -jnp.inf)
-
-    def _total(self, function: Callable[..., Array], *tables: Array, signed: bool = True) -> Array:
-        total = jnp.zeros(len(self.open), self.rows.dtype)
-        for (sign, axes), weight in zip(self.terms, self.weights, strict=True):
-            values = function(*(table.sum(axes, keepdims=True) for table in tables))
-            total += (sign if signed else 1) * weight * values.sum((1, 2))
-        return total
+    def _choose(self, labels: Array, gains: Float[Array, "2 T X"]) -> Float[Array, "T X"]:
+        return jnp.where(self.open[:, None], jnp.where(self.members(labels), gains[1], gains[0]), -jnp.inf)
 
 
-def _chords(sums: Array, step: Array) -> tuple[Array, Array, Array]:
-    """The slopes of `x log x` over a step up and over as much of one down as fits, and that much."""
-    present, part = _xlogx(sums), jnp.minimum(step, floored(sums))
-    up, down = _xlogx(sums + step) - present, present - _xlogx(jnp.maximum(sums - part, 0))
-    return up / step, down / part, part
+_DIRECTIONS = np.array([1, -1], np.float32)[:, None, None]
+
+
+def _ends(sums: Float[Array, "T F"], step: Float[Array, " F"]) -> Float[Array, "2 T F"]:
+    """The sums after a step up, and after as much of one down as fits."""
+    return jnp.maximum(sums[None] + _DIRECTIONS * step[None, None], 0)

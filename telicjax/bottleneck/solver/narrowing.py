@@ -1,51 +1,47 @@
-"""Iterating on only the clusters in use, which are often few. Shapes are fixed, so there are three widths."""
+"""Iterating on only the clusters in use, which are often few. Shapes are fixed, so there are a few widths."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.bottleneck.solver.soft import relax
 from telicjax.bottleneck.solver.source import Source
-from telicjax.numerics.loop import Outcome, when
-from telicjax.numerics.settings import Settings
+from telicjax.numerics.linear.dense import matmul
+from telicjax.numerics.loop import largest_of_lanes
 
-# Narrower encoders take too little time to pay for compiling the iteration three times.
-_WIDE = 128
+WIDE = 128
+"""Narrower encoders take too little time to pay for compiling a step at several widths."""
 _LEAST_SEEDS = 12
 
 
-def relax_in_use(source: Source, beta: Array, encoder: Float[Array, "X T"], settings: Settings) -> Outcome:
-    """`relax`, up to the order of the clusters."""
-    total, in_use = encoder.shape[1], encoder.sum(0) > 0
-    if total < _WIDE:
-        return relax(source, beta, encoder, settings)
-    order, chosen = jnp.argsort(~in_use), _width_for(in_use.sum(), total)
+def repooling(source: Source, beta: Array, start: Float[Array, "T Z Y"]) -> Callable[[Array], Array]:
+    """`pool(encode(pooled, beta))` without forming the encoder, for clusters that grew from `start`."""
+    total, rows = len(start), source.joint.reshape(len(source.mass), -1)
 
-    def at(width: int, _: Outcome) -> Outcome:
-        narrow = encoder if width == total else encoder[:, order[:width]]
-        # Under `vmap` every width runs that any lane chose, and the other lanes take no step.
-        limit = jnp.where(chosen == width, settings.max_steps, 0)
-        found = relax(source, beta, narrow, dataclasses.replace(settings, max_steps=limit))
-        return found._replace(state=jnp.pad(found.state, ((0, 0), (0, total - width))))
+    def at(width: int, slopes: Array) -> Array:
+        odds = source.odds(slopes[:width])
+        return jnp.pad(matmul(odds, rows / odds.sum(0)[:, None]), ((0, total - width), (0, 0)))
 
-    found = Outcome(encoder, jnp.int32(0), jnp.zeros((), encoder.dtype), jnp.int32(0))
-    for width in _widths(total):
-        found = when(chosen == width, functools.partial(at, width), found)
-    return found
+    step, *wider = (functools.partial(at, width) for width in _widths(total))
+    if wider:
+        needed = total - jnp.argmax(start.sum((1, 2))[::-1] > 0)
+        chosen = largest_of_lanes(jnp.sum(needed > np.array(_widths(total)[:-1], np.int32), dtype=jnp.int32))
+        step = functools.partial(jax.lax.switch, chosen, [step, *wider])
+    return lambda pooled: step(source.slopes(pooled, beta)).reshape(start.shape)
 
 
-def room_for_seeds(encoder: Float[Array, "X T"]) -> Int[Array, ""]:
-    """How many new clusters to try: an eighth more and a few, and as many again as then cost nothing."""
-    total, in_use = encoder.shape[1], jnp.sum(encoder.sum(0) > 0)
-    return _width_for(jnp.minimum(in_use + in_use // 8 + _LEAST_SEEDS, total), total) - in_use
+def room_for_seeds(in_use: Array, total: int) -> ArrayLike:
+    """How many clusters to try in all: an eighth more and a few, and as many again as then cost nothing."""
+    widths = np.array(_widths(total), np.int32)
+    return (
+        total
+        if total < WIDE
+        else jnp.where(in_use + (in_use >> 3) + _LEAST_SEEDS <= widths, widths, total).min()
+    )
 
 
 def _widths(total: int) -> list[int]:
-    return [total] if total < _WIDE else [total // 4, total // 2, total]
-
-
-def _width_for(needed: Array, total: int) -> Array:
-    widths = jnp.asarray(_widths(total))
-    return widths[jnp.sum(widths < needed)]
+    return [total] if total < WIDE else [total * eighths // 8 for eighths in (1, 2, 3, 4, 6, 8)]

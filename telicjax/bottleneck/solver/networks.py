@@ -1,6 +1,6 @@
-"""The two Bayesian networks of a multivariate bottleneck, their informations, and the search."""
+"""The two Bayesian networks of a multivariate bottleneck, their informations, and their updates."""
 
-import dataclasses
+import functools
 import graphlib
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -8,23 +8,19 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from telicjax.bottleneck.solver.reseeding import reseed, tidy
-from telicjax.bottleneck.solver.soft import accelerate, tolerance_of
-from telicjax.bottleneck.solver.source import floored, table_information
-from telicjax.core.logspace import normalize, safe_divide
+from telicjax.bottleneck.solver.source import floored, information, pointwise, table_information
+from telicjax.core.logspace import normalize
 from telicjax.numerics.linear.dense import einsum
-from telicjax.numerics.loop import Outcome
-from telicjax.numerics.settings import Settings
 
 Network = Mapping[str, Sequence[str] | str]
 """Each variable's parents."""
 
 Encoders = tuple[Float[Array, "*parents T"], ...]
+Codes = tuple[Float[Array, "T P"], ...]
+"""Encoders with a row for each cluster and a column for each value of the parents."""
 _Family = tuple[int, ...]
-_RUNGS = 4
 
 
 class Networks(eqx.Module):
@@ -60,102 +56,88 @@ class Networks(eqx.Module):
     @property
     def mass(self) -> tuple[Float[Array, "*parents"], ...]:
         """The distribution of each bottleneck's parents."""
-        return tuple(self._marginal((), family[:-1]) for family in self.compressions)
+        axes = list(range(self.joint.ndim))
+        return tuple(einsum(self.joint, axes, list(family[:-1])) for family in self.compressions)
 
     def complexity(self, encoders: Encoders) -> Float[Array, ""]:
         """The sum of `I(T; parents)` over the bottlenecks of the input network."""
-        return self._information(encoders, self.compressions)
+        return self.informations(to_codes(encoders))[1]
 
     def relevance(self, encoders: Encoders) -> Float[Array, ""]:
         """The sum of `I(X; parents)` over the output network."""
-        return self._information(encoders, self.predictions)
+        return self.informations(to_codes(encoders))[0]
 
     def update(self, encoders: Encoders, beta: Array) -> Encoders:
         """The self-consistent update of all encoders at once."""
-        return tuple(self.update_one(encoders, index, beta) for index in range(len(encoders)))
+        codes = to_codes(tuple(map(normalize, encoders)))
+        return self.to_encoders(tuple(self._update(codes, index, beta) for index in range(len(codes))))
 
-    def update_one(self, encoders: Encoders, index: int, beta: Array) -> Float[Array, "*parents T"]:
-        """The self-consistent update of one encoder, given them all."""
-        encoders = tuple(map(normalize, encoders))
+    def to_encoders(self, codes: Codes) -> Encoders:
+        """The encoders in their own shapes."""
+        return tuple(code.T.reshape(*mass.shape, -1) for code, mass in zip(codes, self.mass, strict=True))
 
-        def tables(encoder: Array) -> tuple[Array, list[Array]]:
-            trial = (*encoders[:index], encoder, *encoders[index + 1 :])
-            clusters = self._marginal(trial, self.compressions[index][-1:])
-            return floored(clusters), [floored(self._table(trial, family)) for family in self.predictions]
+    def informations(self, codes: Codes) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The relevance and the complexity."""
+        relevance = [information(*self._table(codes, family)) for family in self.predictions]
+        joints = (code * mass.reshape(1, -1) for code, mass in zip(codes, self.mass, strict=True))
+        return sum(relevance[1:], relevance[0]), functools.reduce(jnp.add, map(table_information, joints))
+
+    def sweep(self, codes: Codes, beta: Array) -> Codes:
+        """Each encoder updated in turn, which never raises the Lagrangian. Columns need not sum to 1."""
+        codes = tuple(code / code.sum(0, keepdims=True) for code in codes)
+        for index in range(len(codes)):
+            codes = (*codes[:index], self._update(codes, index, beta), *codes[index + 1 :])
+        return codes
+
+    def mates(self, index: int) -> list[int]:
+        """The bottlenecks with the same parents as this one, itself among them."""
+        parents = self.compressions[index][:-1]
+        return [other for other, family in enumerate(self.compressions) if family[:-1] == parents]
+
+    def _update(self, codes: Codes, index: int, beta: Array) -> Float[Array, "T P"]:
+        mass = self.mass[index].reshape(1, -1)
+        families = [family for family in self.predictions if self.compressions[index][-1] in family]
+
+        def tables(code: Array) -> list[Array]:
+            return [
+                self._table((*codes[:index], code, *codes[index + 1 :]), family)[0] for family in families
+            ]
 
         # Each table's pointwise information, averaged given this encoder's input and output, is its slope.
-        (clusters, predictions), pull_back = jax.vjp(tables, encoders[index])
-        (slopes,) = pull_back((jnp.log(clusters), [beta * _pointwise(table) for table in predictions]))
-        return jax.nn.softmax(safe_divide(slopes, self.mass[index][..., None]))
+        joints, pull_back = jax.vjp(tables, codes[index])
+        pairs = zip(joints, families, strict=True)
+        (slopes,) = pull_back([pointwise(joint, *self._axes(family)[1:]) for joint, family in pairs])
+        clusters = floored(jnp.sum(codes[index] * mass, 1, keepdims=True))
+        return jax.nn.softmax(jnp.log(clusters) + beta * (slopes / jnp.where(mass > 0, mass, 1)), axis=0)
 
-    def _marginal(self, encoders: Encoders, family: _Family) -> Array:
-        operands: list = [self.joint, list(range(self.joint.ndim))]
+    def _axes(self, family: _Family) -> tuple[list[int], _Family, _Family]:
+        """The family's variables with the bottlenecks first, and where its parents and its child then are."""
+        variables = sorted(family, key=lambda variable: (variable < self.joint.ndim, variable))
+        return variables, tuple(map(variables.index, family[:-1])), (variables.index(family[-1]),)
+
+    def _table(self, codes: Codes, family: _Family) -> tuple[Array, _Family, _Family]:
+        """The family's joint, and the axes of its parents and of its child."""
         # Encoders outside the family sum to 1, so the joint of all variables is never formed.
-        for encoder, axes in zip(encoders, self.compressions, strict=False):
-            if axes[-1] in family:
-                operands += [encoder, list(axes)]
-        return einsum(*operands, list(family))
-
-    def _table(self, encoders: Encoders, family: _Family) -> Float[Array, "parents child"]:
-        marginal = self._marginal(encoders, family)
-        return marginal.reshape(-1, marginal.shape[-1])
-
-    def _information(self, encoders: Encoders, families: tuple[_Family, ...]) -> Array:
-        return jnp.stack([table_information(self._table(encoders, family)) for family in families]).sum()
-
-
-def best_encoders(
-    networks: Networks, beta: Array, shapes: tuple, key: PRNGKeyArray, restarts: int, settings: Settings
-) -> Outcome[Encoders]:
-    """The best encoders of these shapes from random starts, some of them annealed up to beta."""
-    masses = networks.mass
-    weights, unravel = ravel_pytree(
-        tuple(jnp.broadcast_to(mass[..., None], shape) for mass, shape in zip(masses, shapes, strict=True))
-    )
-
-    def lower(at: Array, change: Array) -> Array:
-        return weights * change / floored(at)
-
-    def climb(encoders: Encoders, rung: tuple[Array, Array, Array]) -> tuple[Encoders, tuple]:
-        beta, searching, keys = rung
-        goal = tolerance_of(settings, beta, searching=searching)
-
-        def refresh(encoder: Array, mass: Array, key: PRNGKeyArray) -> Array:
-            rows = tidy(mass.ravel(), encoder.reshape(mass.size, -1), goal)[0]
-            return jnp.where(searching, reseed(mass.ravel(), rows, beta, key), rows).ravel()
-
-        def sweep(flat: Array) -> Array:
-            # One encoder at a time never raises the Lagrangian; all at once, they would chase one another.
-            encoders = list(unravel(flat))
-            for index in range(len(encoders)):
-                encoders[index] = networks.update_one(tuple(encoders), index, beta)
-            return ravel_pytree(encoders)[0]
-
-        start = jnp.concatenate(list(map(refresh, encoders, masses, keys)))
-        outcome = accelerate(sweep, lower, start, beta, dataclasses.replace(settings, tolerance=goal))
-        return tuple(map(normalize, unravel(outcome.state))), outcome[1:]
-
-    def restart(lowest: Array, noise: Array, keys: PRNGKeyArray) -> tuple[Outcome, Array]:
-        # The last two rungs stay at beta: one converges, and one merges the copies which that leaves.
-        rungs = jnp.arange(_RUNGS + 2)
-        ladder = beta ** (lowest + (1 - lowest) * rungs.astype(beta.dtype) / (_RUNGS - 1))
-        betas = jnp.where((rungs < _RUNGS - 1) & (beta > 1), ladder, beta)
-        start = tuple(map(jax.nn.softmax, unravel(3 * noise)))
-        encoders, (status, residual, steps) = jax.lax.scan(climb, start, (betas, rungs < _RUNGS, keys))
-        cost = networks.complexity(encoders) - beta * networks.relevance(encoders)
-        return Outcome(encoders, status[-1], residual[-1], steps.sum(dtype=jnp.int32)), cost
-
-    noise_key, seed_key = jax.random.split(key)
-    outcomes, costs = jax.vmap(restart)(
-        jnp.minimum(1, jnp.linspace(2, 0, restarts, dtype=beta.dtype)),
-        jax.random.normal(noise_key, (restarts, len(weights)), beta.dtype),
-        jax.random.split(seed_key, (restarts, _RUNGS + 2, len(shapes))),
-    )
-    return jax.tree.map(lambda leaf: leaf[jnp.argmin(costs)], outcomes)
+        used, operands = [index for index, axes in enumerate(self.compressions) if axes[-1] in family], []
+        while used:
+            group = [index for index in used if index in self.mates(used[0])]
+            parents, used = self.compressions[used[0]][:-1], [index for index in used if index not in group]
+            # Written out, the product of encoders with the same parents leaves one plain matrix product.
+            product = functools.reduce(
+                lambda a, b: a[..., None, :] * jnp.expand_dims(b, range(a.ndim - 1)),
+                [codes[index] for index in group],
+            )
+            operands.append(
+                product.reshape(*product.shape[:-1], *(self.joint.shape[axis] for axis in parents))
+            )
+            operands.append([*(self.compressions[index][-1] for index in group), *parents])
+        variables, first, second = self._axes(family)
+        return einsum(*operands, self.joint, list(range(self.joint.ndim)), variables), first, second
 
 
-def _pointwise(table: Float[Array, "X Y"]) -> Float[Array, "X Y"]:
-    return jnp.log(table) - jnp.log(table.sum(0, keepdims=True)) - jnp.log(table.sum(1, keepdims=True))
+def to_codes(encoders: Encoders) -> Codes:
+    """The encoders as matrices."""
+    return tuple(encoder.reshape(-1, encoder.shape[-1]).T for encoder in encoders)
 
 
 def _families(

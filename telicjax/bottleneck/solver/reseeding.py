@@ -1,53 +1,67 @@
-"""Freeing the clusters that an encoder wastes, and trying them elsewhere. `weights` is `p(x)`."""
+"""Freeing the clusters that an encoder wastes, and trying them elsewhere. Here a cluster is a row."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-from telicjax.core.logspace import normalize, safe_divide
-from telicjax.numerics.linear.dense import matmul
+from telicjax.bottleneck.solver.narrowing import room_for_seeds
+from telicjax.bottleneck.solver.source import Source, floored
+from telicjax.core.arrays import gather
+from telicjax.core.logspace import safe_divide
+from telicjax.numerics.linear.dense import einsum
 
+BLUR = 0.03
+"""About what blurring adds to the Lagrangian, in nats."""
 _SEED_SHARE = 0.1
 
 
 def reseed(
-    weights: Float[Array, " X"], encoder: Array, beta: Array, key: PRNGKeyArray, most: ArrayLike = jnp.inf
-) -> Float[Array, "X T"]:
-    """The encoder, blurred, with up to `most` unused clusters given a share of an item without its own.
+    source: Source, encoder: Float[Array, "T X"], beta: Array, draws: Float[Array, " X"], wanted: Array
+) -> Float[Array, "T Z Y"]:
+    """The pooled clusters; if `wanted`, blurred, with unused ones given a share of an item without its own.
 
     The iteration can neither revive a cluster nor leave a zero. Seeds grow only where they lower the
     Lagrangian, which also finds the clusters that appear by a jump and not by a split.
     """
-    joint = weights[:, None] * encoder
-    unused = joint.sum(0) == 0
-    unused &= jnp.cumsum(unused) <= most
-    shared = jnp.sum(joint * (1 - normalize(joint, 0)), axis=1)
-    ranking = jnp.argsort(-jnp.log(shared) - jax.random.gumbel(key, shared.shape, shared.dtype))
-    chosen = ranking[(jnp.cumsum(unused) - 1) % len(ranking)]
-    seeds = (jnp.arange(len(ranking))[:, None] == chosen[None]) & unused[None]
-    encoder = normalize(jnp.where(seeds, _SEED_SHARE, encoder))
-    blur = 0.03 / (1 + beta)
-    return (1 - blur) * encoder + blur * matmul(weights, encoder)[None]
+    (total, items), pooled = encoder.shape, source.pool(encoder.T)
+    mass, slots = pooled.sum((1, 2)), np.arange(len(encoder), dtype=np.int32)
+    joint = encoder * source.mass[None]
+    shared = jnp.sum(joint * (1 - joint / floored(mass)[:, None]), axis=0)
+    unused = mass == 0
+    in_use = jnp.argmax(unused).astype(jnp.int32)
+    chosen = gather(jax.lax.top_k(shared / draws, min(total, items))[1], jnp.maximum(slots - in_use, 0))
+    seeded = wanted & unused & (slots < room_for_seeds(in_use, total))
+    pooled = jnp.where(seeded[:, None, None], _SEED_SHARE * gather(source.joint, chosen), pooled)
+    mass = jnp.where(seeded, _SEED_SHARE * gather(source.mass, chosen), mass)
+    blur = BLUR * wanted / (1 + beta)
+    return (1 - blur) * pooled + blur * mass[:, None, None] * source.overall
 
 
-def tidy(weights: Float[Array, " X"], encoder: Array, tolerance: Array) -> tuple[Array, Bool[Array, ""]]:
-    """The encoder with vanishing clusters dropped and copies merged, and whether it had any.
+def tidy(
+    weights: Float[Array, " X"], encoder: Float[Array, "T X"], tolerance: Array
+) -> tuple[Float[Array, "T X"], Int[Array, ""], Bool[Array, ""]]:
+    """The encoder with vanishing clusters dropped, copies merged and the heaviest first.
 
-    Clusters count as copies if an iteration that stopped at this tolerance could not have told them apart.
+    With it come how many clusters it uses, and whether it used more. Clusters count as copies if an iteration
+    that stopped at this tolerance could not have told them apart.
     """
-    closeness = 3 * jnp.sqrt(tolerance)
-    joint = weights[:, None] * encoder
-    mass = joint.sum(0)
-    faint = jnp.where(joint > 0, encoder, 0).max(0) < jnp.minimum(closeness, 0.5 / len(mass))
-    amplitudes = jnp.sqrt(normalize(joint, 0))
-    alike = (matmul(amplitudes.T, amplitudes) > 1 - closeness) | jnp.eye(len(mass), dtype=bool)
-    # The heaviest of each cluster's copies. XLA finds a least rank many times faster than an argmax.
-    heaviest = jnp.argsort(-mass)
-    ranks = jnp.argsort(heaviest).astype(jnp.float32)
-    into = heaviest[jnp.where(alike, ranks[None], len(mass)).min(1).astype(jnp.int32)]
-    joins = into[into][:, None] == jnp.arange(len(mass))[None]
-    merged_mass = jnp.where(joins & ~faint[:, None], mass[:, None], 0).sum(0)
+    closeness, slots = 3 * jnp.sqrt(tolerance), np.arange(len(encoder), dtype=np.int32)
+    joint = encoder * weights[None]
+    mass = joint.sum(1)
+    faint = encoder.max(1) < jnp.minimum(closeness, 0.5 / len(mass))
+    amplitudes = jnp.sqrt(joint / (mass[:, None] + jnp.finfo(mass.dtype).tiny))
+    alike = (einsum("tx,ux->tu", amplitudes, amplitudes) > 1 - closeness) | (slots[:, None] == slots[None])
+    heaviest = jnp.argmax(jnp.where(alike, mass[None], -1), axis=1)
+    joins = (gather(heaviest, heaviest)[None] == slots[:, None]) & ~faint[None]
+    merged_mass = jnp.where(joins, mass[None], 0).sum(1)
     # Copies have the same p(x|t), so merging them rescales one. An item left with none joins them all.
-    merged = encoder * safe_divide(merged_mass, mass)[None]
-    merged = normalize(jnp.where(merged.sum(1, keepdims=True) > 0, merged, merged_mass[None]))
-    return merged, jnp.any((mass > 0) & (merged_mass == 0))
+    kept, order = jax.lax.top_k(merged_mass, len(mass))
+    merged = gather(encoder, order) * safe_divide(kept, gather(mass, order))[:, None]
+    merged += floored(jnp.zeros((), mass.dtype)) * kept[:, None]
+    lost = (mass > 0) & (merged_mass == 0)
+    return (
+        merged / merged.sum(0, keepdims=True),
+        jnp.argmax(jnp.append(kept, 0) == 0).astype(jnp.int32),
+        lost[jnp.argmax(lost)],
+    )

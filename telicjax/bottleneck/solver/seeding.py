@@ -4,66 +4,78 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from telicjax.bottleneck.solver.source import Source, table_information
-from telicjax.core.logspace import normalize
-from telicjax.core.random import draw
+from telicjax.bottleneck.solver.source import floored, table_information
+from telicjax.core.arrays import gather
+from telicjax.core.random import uniforms
 from telicjax.numerics.linear.dense import einsum, matmul
-from telicjax.numerics.loop import when
 
-_CANDIDATES = 3
+CANDIDATES = 3
 
 
-def seed_partitions(source: Source, width: int, size: ArrayLike, count: int, key: PRNGKeyArray) -> Array:
-    """`count` partitions of the items into `size <= width` clusters; `size` may be traced."""
-    draws = jax.random.uniform(key, (count, width, _CANDIDATES), source.joint.dtype)
-    table = source.joint.reshape(len(source.joint), -1)
-    labels = jax.vmap(lambda draws: _spread(table, size, draws))(draws)
-    if source.joint.shape[1] == 1:
+def draw_once(key: PRNGKeyArray, shapes: list[tuple[int, ...]], dtype: DTypeLike) -> list[Array]:
+    """Uniform numbers in each of these shapes, from one copy of the generator, which is slow to compile."""
+    ends = np.cumsum([0, *map(math.prod, shapes)])
+    draws = jax.lax.optimization_barrier(uniforms(key, (int(ends[-1]),), dtype))
+    return [
+        draws[start:end].reshape(shape) for start, end, shape in zip(ends, ends[1:], shapes, strict=False)
+    ]
+
+
+def redraw(draws: Float[Array, "*shape"], turn: ArrayLike) -> Float[Array, "*shape"]:
+    """Uniform numbers in (0, 1], of which different ones are small at each turn."""
+    turned = draws + jnp.asarray(turn, draws.dtype) * (5**0.5 - 1) / 2
+    return 1 - (turned - jnp.floor(turned))
+
+
+def seed_partitions(
+    table: Float[Array, "X Y Z"], size: ArrayLike, draws: Float[Array, "C R X"], *, shuffled: bool
+) -> Int[Array, "R X"]:
+    """Partitions of the items into `size` clusters, which may be traced. Half may be `shuffled` instead."""
+    labels = _spread(table.reshape(len(table), -1), size, draws)
+    if table.shape[2] == 1 and not shuffled:
         return labels
     # Items met in different contexts, as on a disconnected map, look far apart but can share a cluster.
-    apart = table_information(source.joint.sum(2)) > 0.01
-    return when(apart, lambda labels: shuffle_half(labels, size, key), labels)
+    odd = (np.arange(len(labels))[:, None] % 2 == 1) & (shuffled or table_information(table.sum(1)) > 0.01)
+    return jnp.where(odd, (draws[0] * size).astype(jnp.int32), labels)
 
 
-def shuffle_half(labels: Int[Array, "count X"], size: ArrayLike, key: PRNGKeyArray) -> Int[Array, "count X"]:
-    """Every other partition replaced by a uniformly random one."""
-    shuffled = jax.random.uniform(jax.random.fold_in(key, 1), labels.shape, jnp.float32) * size
-    return jnp.where(jnp.arange(len(labels))[:, None] % 2 == 1, shuffled.astype(jnp.int32), labels)
-
-
-def merge_contexts(source: Source, width: int, key: PRNGKeyArray) -> Source:
-    """The source with similar contexts merged, if there are many more than `width` clusters can need.
+def merge_contexts(table: Float[Array, "X Y Z"], width: int, draws: Float[Array, " Z"]) -> Array:
+    """The table with similar contexts merged, if there are many more than `width` clusters can need.
 
     Neighbouring states tell goals apart in much the same way, so a few dozen groups of them rank partitions
-    nearly as all of them do.
+    nearly as all of them do. Each context joins the nearest of a sample of them, in Hellinger distance.
     """
-    items, contexts, _ = source.joint.shape
-    groups = max(48, 4 * width, 3 * math.isqrt(contexts))
-    if contexts <= groups:
-        return source
-    sampled = min(items, max(128, groups))
-    draws = jax.random.uniform(key, (groups + sampled,), source.joint.dtype)
-    sample = source.joint if sampled == items else source.joint[draw(source.mass, draws[groups:])]
-    labels = _spread(sample.swapaxes(0, 1).reshape(contexts, -1), groups, draws[:groups, None])
-    members = jax.nn.one_hot(labels, groups, dtype=source.joint.dtype)
-    return Source(einsum("xzy,zg->xgy", source.joint, members), source.synergy)
+    groups = max(48, 4 * width, 3 * math.isqrt(len(draws)))
+    if len(draws) <= groups:
+        return table
+    columns = table.reshape(-1, len(draws))
+    mass = columns.sum(0, keepdims=True)
+    points = jnp.sqrt(columns / floored(mass))
+    centres = gather(points.T, jax.lax.top_k(mass[0] / (1 - draws), groups)[1])
+    members = jax.nn.one_hot(jnp.argmax(matmul(centres, points), 0), groups, dtype=table.dtype)
+    return matmul(columns, members).reshape(*table.shape[:2], groups)
 
 
-def _spread(table: Float[Array, "N J"], size: ArrayLike, draws: Float[Array, "width C"]) -> Int[Array, " N"]:
+def _spread(rows: Float[Array, "X F"], size: ArrayLike, draws: Float[Array, "C R X"]) -> Int[Array, "R X"]:
     """Greedy k-means++ on the rows in Hellinger distance, which stays finite where supports differ."""
-    mass, points = table.sum(1), jnp.sqrt(normalize(table))
+    mass = rows.sum(1)
+    points, weights = jnp.sqrt(rows / floored(mass)[:, None]), mass[None, None]
 
     def add(label: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         labels, nearest = carry
-        centres = points[draw(mass * nearest**2, draws[label])]
-        distances = jnp.maximum(1 - matmul(centres, points.T), 0)
-        costs = jnp.sum(jnp.minimum(distances, nearest[None]) * mass[None], axis=1)
+        chosen = jnp.argmax(weights * nearest[None] ** 2 / redraw(draws, label), axis=2)
+        distances = jnp.maximum(1 - einsum("crf,xf->crx", gather(points, chosen), points), 0)
+        costs = jnp.sum(jnp.minimum(distances, nearest[None]) * weights, axis=2, keepdims=True)
         # The first centre is not chosen greedily, or every partition would start from the middle.
-        distance = distances[jnp.where(label == 0, 0, jnp.argmin(costs))]
-        closer = (distance < nearest) & (label < size)
-        return jnp.where(closer, label, labels), jnp.where(closer, distance, nearest)
+        distance, cost = distances[0], costs[0]
+        for other in range(1, len(draws)):
+            distance = jnp.where((costs[other] < cost) & (label > 0), distances[other], distance)
+            cost = jnp.minimum(cost, costs[other])
+        return jnp.where(distance < nearest, label, labels), jnp.minimum(distance, nearest)
 
-    start = (jnp.zeros(len(table), jnp.int32), jnp.full(len(table), 2, table.dtype))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(draws)), add, start)[0]
+    start = (jnp.zeros(draws.shape[1:], jnp.int32), jnp.full(draws.shape[1:], 2, rows.dtype))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.asarray(size, jnp.int32), add, start)[0]
