@@ -1,4 +1,4 @@
-"""The search for a multivariate bottleneck: a population of encoders, whose best are varied to replace the rest.
+"""The search for a multivariate bottleneck: a population whose best are varied to replace the rest.
 
 An update moves an item in one bottleneck at a time, so it cannot exchange two groups' codes, and independent
 starts end far apart. Variations of a good start take a few updates each, and make such moves.

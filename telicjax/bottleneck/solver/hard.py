@@ -114,7 +114,7 @@ def _move_in_turn(moves: Moves, labels: Int[Array, "R X"]) -> tuple[Array, Float
 
 
 def _visit(moves: Moves, labels: Array, sums: Array, item: Array, noise: ArrayLike) -> tuple[Array, ...]:
-    """The labels and sums once an item has made its best move, if that gains more than noise, and the gain."""
+    """The labels and sums after an item's best move, if that gains more than noise, and the gain."""
     old, clusters = labels[item], np.arange(len(sums), dtype=np.int32)
     gains = moves.exact_gains(item, old, sums)
     best = jnp.argmax(gains).astype(jnp.int32)

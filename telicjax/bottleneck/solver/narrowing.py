@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from telicjax.bottleneck.solver.source import Source
+from telicjax.bottleneck.solver.source import Source, floored
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import largest_of_lanes
 
 WIDE = 128
 """Narrower encoders take too little time to pay for compiling a step at several widths."""
 _LEAST_SEEDS = 12
+# The logit of an unused cluster, since a matrix product cannot take -inf.
+_UNUSED = -1e30
 
 
 def repooling(source: Source, beta: Array, start: Float[Array, "T Z Y"]) -> Callable[[Array], Array]:
@@ -30,7 +32,14 @@ def repooling(source: Source, beta: Array, start: Float[Array, "T Z Y"]) -> Call
         needed = total - jnp.argmax(start.sum((1, 2))[::-1] > 0)
         chosen = largest_of_lanes(jnp.sum(needed > np.array(_widths(total)[:-1], np.int32), dtype=jnp.int32))
         step = functools.partial(jax.lax.switch, chosen, [step, *wider])
-    return lambda pooled: step(source.slopes(pooled, beta)).reshape(start.shape)
+
+    def repool(pooled: Array) -> Array:
+        # A profile sums to 1, so the logarithm of a cluster's mass can be added to each of its slopes.
+        mass = pooled.sum((1, 2), keepdims=True)
+        prior = jnp.log(floored(mass)) + _UNUSED * (1 - jnp.sign(mass))
+        return step(prior + beta * source.gain(pooled)).reshape(start.shape)
+
+    return repool
 
 
 def room_for_seeds(in_use: Array, total: int) -> ArrayLike:

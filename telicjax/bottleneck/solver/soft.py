@@ -76,7 +76,7 @@ def accelerate[Point](
         streak = jnp.where(stalls | (_dot(slope, drift) < 0), 0, now.streak + 1)
 
         def ahead(new: Array, drift: Array, change: Array) -> Array:
-            """`new` plus its momentum to first order, but within a small factor, so that it stays positive."""
+            """`new` plus its momentum to first order, but within a small factor, to stay positive."""
             push = drift + boost * change if boost else drift
             scale = floored(new + jnp.maximum(-jnp.minimum(drift, change) if boost else -drift, 0))
             factor = 1 + streak / (streak + 2) * jnp.abs(push) / scale

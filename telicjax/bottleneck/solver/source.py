@@ -8,10 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from telicjax.core.information import normalize_table
-from telicjax.core.logspace import normalize
+from telicjax.core.logspace import normalize, safe_log
 from telicjax.numerics.linear.dense import einsum, matmul
-
-_NEVER = 1e30
 
 
 class Source(eqx.Module):
@@ -23,7 +21,7 @@ class Source(eqx.Module):
     Attributes:
         joint: `p(x, z, y)`.
         mass: `p(x)`.
-        profiles: `p(z, y | x)`, or `p(z, y)` for an item that never occurs.
+        profiles: `p(z, y | x)`.
         overall: `p(z, y)`.
     """
 
@@ -36,9 +34,7 @@ class Source(eqx.Module):
     def __init__(self, joint: Float[Array, "X Z Y"], synergy: bool = False) -> None:
         self.joint, self.synergy = joint, synergy
         self.mass, self.overall = joint.sum((1, 2)), joint.sum(0, keepdims=True)
-        rows, absent = joint.reshape(len(joint), -1), self.mass[:, None] == 0
-        usual = jax.lax.stop_gradient(self.overall.reshape(1, -1))
-        self.profiles = jnp.where(absent, usual, rows / jnp.where(absent, 1, self.mass[:, None]))
+        self.profiles = joint.reshape(len(joint), -1) / jnp.where(self.mass == 0, 1, self.mass)[:, None]
 
     def pool(self, encoder: Float[Array, "X T"]) -> Float[Array, "T Z Y"]:
         """`p(t, z, y)`."""
@@ -59,7 +55,7 @@ class Source(eqx.Module):
 
     def encode(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
         """The best encoder for these clusters, proportional to `p(t) exp(-beta * distortion(x, t))`."""
-        odds = self.odds(self.slopes(pooled, beta))
+        odds = self.odds(beta * self.gain(pooled), safe_log(pooled.sum((1, 2))))
         return (odds / odds.sum(0, keepdims=True)).T
 
     def update(self, encoder: Float[Array, "X T"], beta: Float[Array, ""]) -> Float[Array, "X T"]:
@@ -74,16 +70,10 @@ class Source(eqx.Module):
             gain = gain - _log_odds(pooled.sum(1, keepdims=True), self.overall.sum(1, keepdims=True))
         return gain
 
-    def slopes(self, pooled: Float[Array, "T Z Y"], beta: Float[Array, ""]) -> Float[Array, "T ZY"]:
-        """The encoder's logits, as a linear function of an item's profile."""
-        mass = pooled.sum((1, 2))[:, None, None]
-        # An unused cluster must stay so, but a matrix product cannot take -inf.
-        prior = jnp.log(floored(mass)) + _NEVER * (jnp.sign(mass) - 1)
-        return (prior + beta * self.gain(pooled)).reshape(len(pooled), -1)
-
-    def odds(self, slopes: Float[Array, "T ZY"]) -> Float[Array, "T X"]:
-        """The encoder with these `slopes`, up to a factor for each item."""
-        logits = einsum("tf,xf->tx", slopes, self.profiles)
+    def odds(self, slopes: Float[Array, "T Z Y"], offsets: Array | None = None) -> Float[Array, "T X"]:
+        """An encoder whose logits are linear in an item's profile, up to a factor for each item."""
+        logits = einsum("tf,xf->tx", slopes.reshape(len(slopes), -1), self.profiles)
+        logits = logits if offsets is None else logits + offsets[:, None]
         return jnp.exp(logits - jax.lax.stop_gradient(logits.max(0, keepdims=True)))
 
 
