@@ -144,7 +144,7 @@ def _margin(beta: Array) -> Array:
 
 
 def _next_job(jobs: Int[np.ndarray, "J 4"], curve: _Curve, betas: Array, place: Array, won: Array) -> Array:
-    """The schedule's next job, or an unfinished point's, or a beaten one's. With none left, the place is -1."""
+    """The schedule's next job, or an unfinished point's, or a beaten one's; or else a place of -1."""
     places, points, origins, fresh = jobs.T
     finishing = places == places[-1]
     # Relevance never exceeds complexity, so up to beta = 1 nothing beats one cluster.
