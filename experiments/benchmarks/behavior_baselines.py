@@ -48,7 +48,7 @@ def dual_rate_loss(parameters, actions, rewards):
         gaps.append(values[1] - values[0])
         error = reward - values[action]
         values[action] += (positive if error > 0 else negative) * error
-    logits = inverse_temperature * np.array(gaps) + perseveration * np.append(0, signs[:-1])
+    logits = inverse_temperature * np.array(gaps) + perseveration * np.concatenate([[0], signs[:-1]])
     return np.logaddexp(0, -signs * logits).sum()
 
 

@@ -168,7 +168,11 @@ def _leads(results: xr.Dataset, differences: pd.DataFrame) -> list[str]:
 def _checks(results: xr.Dataset) -> list[str]:
     lines = []
     if "curve_model" in results:
-        points = curve_table(results).query("measure in ('reward', 'best', 'repeat')")
+        points = curve_table(results)
+        # Pooled over states, an action's share says little, and would dilute the other measures.
+        points = (
+            points.loc[~points["measure"].str.startswith("chose")] if results["by_presentation"] else points
+        )
         covered = points.groupby("model", sort=False)["covered"].mean()
         listed = ", ".join(f"{model} {share:.0%}" for model, share in covered.items())
         lines.append(f"Share of the subjects' learning curves inside each learner's 95% band: {listed}.")
