@@ -1,6 +1,7 @@
 """Learning curves of the subjects, beside those of a learner that plays their task."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,7 +13,7 @@ from telicjax.behavior.learners.likelihood import task_size
 from telicjax.behavior.learners.models import AbstractLearner
 from telicjax.behavior.learners.simulation import Schedule, Task, play_task, task_of
 from telicjax.behavior.learners.traced import as_traced
-from telicjax.core.checks import as_float, require_count, require_key, require_shape, require_within
+from telicjax.core.checks import Valid, as_float, require_count, require_key, require_shape, require_within
 from telicjax.core.printing import AbstractSummary
 from telicjax.core.sharding import jit
 from telicjax.io.tables.cells import Table
@@ -51,7 +52,7 @@ class PredictiveCurves(AbstractSummary):
     _steps: int = eqx.field(static=True)
 
     def _shown(self) -> dict[str, PyTree]:
-        covered = self.table().groupby("measure", sort=False)["covered"].mean()
+        covered: Any = self.table().groupby("measure", sort=False)["covered"].mean()
         return {f"share of {name} in its 95% band": share for name, share in covered.items()}
 
     def table(self, level: float = 0.95) -> Table:
@@ -61,7 +62,7 @@ class PredictiveCurves(AbstractSummary):
         require_within("level", level, 0, 1)
         parts = []
         for measure, observed in self.observed.items():
-            condition, window = np.nonzero(~np.isnan(observed))
+            condition, window = np.nonzero(~np.isnan(np.asarray(observed)))
             draws = np.asarray(self.simulated[measure], float)[:, condition, window]
             seen = np.asarray(observed, float)[condition, window]
             lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
@@ -154,7 +155,7 @@ def _curves(
     condition: Array,
     keys: Array,
     layout: tuple[int, int, bool],
-    valid: ArrayLike,
+    valid: Valid,
 ) -> tuple[Array, Array, Array]:
     (conditions, window, by_presentation), (states, actions, rewards, _) = layout, task.trials
     taken, arms, windows = actions >= 0, task.sizes[1], -(-actions.shape[1] // window)

@@ -32,7 +32,7 @@ from telicjax.core.checks import (
     require_within,
     shape_of,
 )
-from telicjax.core.random import draw
+from telicjax.core.random import draw, uniforms
 from telicjax.core.sharding import jit
 from telicjax.worlds.episodes import Episodes
 
@@ -224,7 +224,7 @@ def _play(
     model: AbstractLearner,
     states: Array,
     mask: Array,
-    uniforms: Array,
+    draws: Array,
     payoffs: Array,
     ends: Array | None,
     n_states: int,
@@ -238,7 +238,7 @@ def _play(
         return action, reward if ends is None else as_share(reward, ends), (action, reward)
 
     # The slot of the reward holds what decides it.
-    trials = Trials(states, jnp.where(mask, 0, -1), (uniforms, payoffs))  # pyright: ignore[reportArgumentType]
+    trials = Trials(states, jnp.where(mask, 0, -1), (draws, payoffs))  # pyright: ignore[reportArgumentType]
     return run_trials(model, trials, (n_states, payoffs.shape[1]), choose)
 
 
@@ -268,7 +268,7 @@ def play_task(model: AbstractLearner, task: Task, key: PRNGKeyArray) -> tuple[Ar
         scale = ends if task.unit_rewards else None
         return _play(learner, trials.states, trials.actions >= 0, draws[:, 0], payoffs, scale, task.sizes[0])
 
-    draws = jax.random.uniform(key, (*task.trials.states.shape, 2))
+    draws = uniforms(key, (*task.trials.states.shape, 2), task.ends.dtype)
     return jax.vmap(episode)(task.trials, task.subject, task.payoffs, task.win_probs, draws)
 
 

@@ -175,7 +175,7 @@ def curve_figure(results: xr.Dataset) -> Figure:
             ax.set_ylabel(_MEASURES.get(measure, measure), parse_math=False)
             ax.set_xlabel("presentation of a state" if results["by_presentation"] else "trial")
             ax.label_outer()
-    if 1 < table["condition"].nunique() <= 8:
+    if 1 < len(table["condition"].unique()) <= 8:
         legend(axes[0, -1], "condition")
     figure.suptitle("Subjects (dots), and the 95% band of each learner playing their task")
     return figure

@@ -1,5 +1,7 @@
 """The tables, figures and sentences of the `fit` study. Results of earlier releases lack the checks."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -154,7 +156,7 @@ def _leads(results: xr.Dataset, differences: pd.DataFrame) -> list[str]:
                 f"{row['against']} by {row['lead']:,.1f}{error}{' (within chance)' * (row['lower'] <= 0)}"
             )
         lines.append(f"By {_TITLES[str(score)]}, {best} leads {', '.join(leads)}.")
-    if lines and differences["n_subjects"].max() > 1:
+    if lines and differences["n_subjects"].to_numpy().max() > 1:
         lines[0] += " Each ± is a standard error over subjects; within chance, the 95% interval holds 0."
     elif lines:
         lines.append("These differences have no errors, which take at least two subjects.")
@@ -173,7 +175,7 @@ def _checks(results: xr.Dataset) -> list[str]:
         points = (
             points.loc[~points["measure"].str.startswith("chose")] if results["by_presentation"] else points
         )
-        covered = points.groupby("model", sort=False)["covered"].mean()
+        covered: Any = points.groupby("model", sort=False)["covered"].mean()
         listed = ", ".join(f"{model} {share:.0%}" for model, share in covered.items())
         lines.append(f"Share of the subjects' learning curves inside each learner's 95% band: {listed}.")
     if "recovery_wins" in results:
