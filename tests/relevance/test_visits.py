@@ -110,7 +110,7 @@ def test_mapped_betas_the_frontier_and_its_inverse_agree_in_navigation(dtype):
     np.testing.assert_allclose(curve.lagrangian, mapped.lagrangian[:5], 5e-3, 1e-5)
     assert np.all(np.diff(curve.information) > 0) and np.all(np.diff(curve.utility) > 0)
     inverse = tx.least_information(tasks, utility=curve.utility[2], weighting="visits")
-    assert inverse.converged and inverse.information == pytest.approx(curve.information[2], 0.03)
+    assert inverse.converged and inverse.information == pytest.approx(float(curve.information[2]), 0.03)
 
 
 @pytest.mark.long
@@ -122,7 +122,7 @@ def test_its_policy_serves_sweeps_transitions_and_clusters():
         return tx.relevant_information(tasks, beta=beta, alpha=0.5, weighting="visits")
 
     found, swept = solve(3.0), tx.sweep(lambda beta: {"cost": solve(beta).lagrangian}, {"beta": [1.0, 3.0]})
-    assert swept.cost.values[1] == pytest.approx(found.lagrangian)
+    assert swept.cost.values[1] == pytest.approx(float(found.lagrangian))
     assert tx.goal_transitions(found.policy, tasks, key=key, episodes=2000).new.max() > 0
     visits = tx.policy_visits(found.policy, tasks)
     visited = tx.TaskFamily.navigation(world.environment, weights=visits / visits.sum())
@@ -132,4 +132,4 @@ def test_its_policy_serves_sweeps_transitions_and_clusters():
     )
     assert set(labels[columns < columns.mean()]) == {0} and set(labels[columns > columns.mean()]) == {1}
     apart = tx.cluster_goals(found.policy, visited, tasks.n_goals, key=key)
-    assert apart.relevance * visits.sum() == pytest.approx(found.goal_information)
+    assert apart.relevance * visits.sum() == pytest.approx(float(found.goal_information))
