@@ -132,8 +132,7 @@ def marginals_of(weights: Float[Array, "S G"], probs: Float[Array, "A S G"]) -> 
 def information_terms(weights: Float[Array, "S G"], log_probs: Array) -> list[Float[Array, "S G"]]:
     """Each pair's divergence from `p(a|g)` and from `p(a|s)`, whose means are `I(S;A|G)` and `I(G;A|S)`."""
     probs = jnp.exp(log_probs)
-    marginals, own = marginals_of(weights, probs), _finite(log_probs)
-    return [sum_actions(probs * (own - _finite_log(marginal))) for marginal in reversed(marginals)]
+    return [_divergence(log_probs, probs, marginal) for marginal in reversed(marginals_of(weights, probs))]
 
 
 def measure(objective: Objective, log_probs: Array, values: Float[Array, "S G"] | None = None) -> Measures:
@@ -166,16 +165,18 @@ def slope(objective: Objective, log_probs: Float[Array, "A S G"], probs: Array |
 
 def _slope_along_episodes(objective: Objective, log_probs: Array, probs: Array) -> Slope:
     """Information is one more cost of each step. The marginals minimize it, so their change adds nothing."""
-    process = objective.process
+    process, alpha = objective.process, objective.alpha
     chain = Chain(process, objective.links or Links.of(process), probs)
     # A trace of weight leads the pairs where nothing is decided to the soft Bellman policy as well.
     visits = chain.decisions(process) + jnp.finfo(probs.dtype).tiny ** 0.4
     marginals, surprise = _surprise(objective, visits, log_probs, probs)
     gains = dataclasses.replace(process, rewards=objective.beta * process.rewards - surprise)
-    gain = jnp.where(process.active, mean_action(gains.rewards, probs), 0)
+    goal, state = (_divergence(log_probs, probs, marginal) for marginal in marginals)
+    reward = jnp.where(process.active, sum_actions(probs * process.rewards), 0)
+    gain = jnp.where(process.active, objective.beta * reward - alpha * state - (1 - alpha) * goal, 0)
     worth = jnp.where(process.active[None], gains.action_values(chain.values(gain)), -surprise)
     natural = jnp.where(process.allowed, -visits[None] * centre(worth, probs), 0)
-    utility = jnp.sum(jnp.where(process.active, visits * sum_actions(probs * process.rewards), 0))
+    utility = jnp.sum(visits * reward)
     return Slope(-jnp.sum(visits * gain), probs, marginals, jnp.full_like(visits, utility), visits, natural)
 
 
@@ -186,6 +187,15 @@ def _surprise(
     marginals = marginals_of(weights, probs)
     surprise = _finite(log_probs) - marginals.log_prior(objective.alpha)
     return marginals, jnp.where(objective.process.allowed, surprise, 0)
+
+
+def _divergence(log_probs: Array, probs: Array, marginal: Array) -> Float[Array, "S G"]:
+    """`Σ π log(π / q) - π + q`. Its rounding falls with its size, so it can be summed over long episodes."""
+    ratio = _finite(log_probs) - _finite_log(marginal)
+    close = (jnp.abs(ratio) < jnp.finfo(probs.dtype).eps ** (1 / 6)) & (probs > 0) & (marginal > 0)
+    x = jnp.where(close, ratio, 0)
+    series = x**2 * (1 / 2 - x * (1 / 6 - x * (1 / 24 - x / 120)))
+    return sum_actions(jnp.where(close, probs * series, probs * ratio + (marginal - probs)))
 
 
 def _finite(logs: Array) -> Array:

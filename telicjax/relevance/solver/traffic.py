@@ -17,7 +17,8 @@ from telicjax.core.arrays import gather
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import verdict
 from telicjax.mdp.evaluation import Links
-from telicjax.mdp.process import add_up, centre, log_softmax, sum_actions
+from telicjax.mdp.process import centre, log_softmax, sum_actions
+from telicjax.numerics.linear.dense import einsum
 from telicjax.numerics.linear.elimination import factorize, substitute
 from telicjax.numerics.linear.pattern import plan_of
 from telicjax.numerics.loop import choose, converge
@@ -99,9 +100,7 @@ def search_traffic(
         # Taking out what arrives leaves only the visits before the goal is first reached.
         pull -= jnp.where(ends, arriving[None], 0)
         flow = jnp.where(ends, 0, substitute(plan, factors, pull, transposed=True))
-        onward = add_up(
-            lambda p, to: p * jnp.sum(flow * gather(reach, to), 1)[None], links.flow, links.neighbours
-        )
+        onward = jnp.sum(links.flow * einsum("sg,nsg->ns", flow, gather(reach, links.neighbours))[:, None], 0)
         return reach, kept * jnp.maximum(onward + staying * jnp.sum(flow * reach, 1)[None], 0)
 
     def cool(done: Array, carry: tuple) -> tuple:
