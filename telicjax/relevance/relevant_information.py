@@ -40,7 +40,8 @@ def relevant_information(
             that the policy makes from there, as in InfoBot and Distral; every minimum is then a local one.
         method: `"self_consistent"` is their iteration (Eq. B.9, corrected), which does not minimize.
         initial: a warm start, such as the solution at a nearby beta.
-        restarts: descents to keep the best of; by default 4 from cold on a small table, else 1.
+        restarts: descents to keep the best of; by default 4 from cold on a small table, else 1. Under
+            visits, navigation at alpha 0 without slip or discount searches among starts, and needs only 1.
         key: draws the noise that breaks the symmetry of each cold start; fixed by default.
         tolerance: on the decrease still to come, over the excess; 1e-6 in float32 and 1e-16 in float64.
         max_steps: for each descent.

@@ -16,6 +16,8 @@ from telicjax.relevance.solver.objective import Point, Problem
 class RelevantInformation(AbstractResult):
     """A policy that trades information for utility. Information is in nats and means are under `p(g, s)`.
 
+    With `weighting="visits"` the informations are sums over an episode.
+
     Attributes:
         policy: `π(a|s, g)`, with logits `[G, S, A]`.
         state_information: `I(S;A|G)`.

@@ -17,14 +17,14 @@ from telicjax.core.arrays import gather
 from telicjax.core.logspace import safe_divide
 from telicjax.core.status import verdict
 from telicjax.mdp.evaluation import Links
-from telicjax.mdp.process import centre, log_softmax, sum_actions
-from telicjax.numerics.linear.dense import einsum
+from telicjax.mdp.process import add_up, centre, log_softmax, sum_actions
+from telicjax.numerics.descent import descend
 from telicjax.numerics.linear.elimination import factorize, substitute
 from telicjax.numerics.linear.pattern import plan_of
 from telicjax.numerics.loop import choose, converge
 from telicjax.relevance.solver.objective import Objective, Problem
 
-TRIES = 8
+TRIES = 6
 """The most tours that a search tries. It ends sooner once `_QUORUM` are within `_ALIKE` of the best."""
 
 _QUORUM, _ALIKE = 3, 3e-3
@@ -33,6 +33,8 @@ _STRIDE, _MOMENTUM, _LONGEST_MOVE = 0.25, 0.7, 1.0
 # A fading pull toward the uniform policy lets the widest loops form first, and the local turns after them.
 _HEAT = 0.15
 _FLOOR = -12.0
+# Enough for descent, whose steps cost ten times as much, to accept most refined tours as they are.
+_TOLERANCE, _REFINEMENTS = 1e-4, 200
 # Beyond this alpha a tour is no better a start than noise, nor with slip beyond this price of a step.
 _ONE_WAY_ALPHA, _SLIPPERY_PRICE = 0.2, 0.5
 
@@ -100,7 +102,9 @@ def search_traffic(
         # Taking out what arrives leaves only the visits before the goal is first reached.
         pull -= jnp.where(ends, arriving[None], 0)
         flow = jnp.where(ends, 0, substitute(plan, factors, pull, transposed=True))
-        onward = jnp.sum(links.flow * einsum("sg,nsg->ns", flow, gather(reach, links.neighbours))[:, None], 0)
+        onward = add_up(
+            lambda p, to: p * jnp.sum(flow * gather(reach, to), 1)[None], links.flow, links.neighbours
+        )
         return reach, kept * jnp.maximum(onward + staying * jnp.sum(flow * reach, 1)[None], 0)
 
     def cool(done: Array, carry: tuple) -> tuple:
@@ -131,7 +135,21 @@ def search_traffic(
 
     tries = noise.shape[2]
     start = _Tour(jnp.zeros_like(costs), jnp.zeros_like(weights)), jnp.full(tries, jnp.inf, dtype), 0
-    best = converge(attempt, start, max_steps=tries, valid=needed, vectorized=True).state[0]
+    best, found, _ = converge(attempt, start, max_steps=tries, valid=needed, vectorized=True).state
+
+    def cost_of(flat: Array, _: _Tour) -> tuple[Array, Array, _Tour]:
+        """In the square roots of `q`, curvature is even and a lost action is an ordinary minimum."""
+        roots = jnp.where(usable, flat.reshape(costs.shape), 0)
+        total = sum_actions(roots**2)[None]
+        reach, demand = evaluate(prior := roots**2 / total)
+        tour = _Tour(jnp.maximum(jnp.log(prior), 2 * _FLOOR), reach)
+        gradient = -2 * roots / total * centre(demand, prior)
+        return -jnp.sum(weights * soft_values(tour)) / found.min(), gradient.ravel() / found.min(), tour
+
+    roots = jnp.sqrt(jnp.where(usable, jnp.exp(best.log_prior), 0) / costs.shape[1]).ravel()
+    exact = needed & is_exact(problem) & (jnp.abs(price / wanted - 1) < 1e-3)
+    refined = descend(cost_of, roots, best, tolerance=_TOLERANCE, max_steps=_REFINEMENTS, valid=exact).state
+    best = choose(exact & (refined.value < 1), refined.carry, best)
     worth = dataclasses.replace(process, rewards=-costs[..., None]).action_values(soft_values(best))
     # The gaps make up for a price that was held down, and lead the pairs that were left out.
     rest = jnp.maximum(objective.beta - price / usual, 0)
