@@ -1,5 +1,6 @@
 """Learning from samples, against exact values and closed forms. The quick tests share one compilation."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import scipy.special
 import telicjax as tx
 
 KEY = jax.random.key(0)
+learn = functools.partial(tx.learn_relevant_information, key=KEY, n_samples=16)
 
 
 @pytest.fixture(autouse=True)
@@ -55,30 +57,30 @@ def guessing(goals=jax.random.normal, reward=lambda goal, x, a, y: -((a[0] - goa
 )
 def test_the_objective_is_near_the_exact_minimum_and_its_error_covers_it(beta, alpha, discount):
     family, prices = corridor(discount=discount), {"beta": beta, "alpha": alpha}
-    learned = tx.learn_relevant_information(family.simulated(20), **prices, key=KEY, steps=200)
+    learned = learn(family.simulated(20), **prices, steps=100)
     objective = objective_of_logits(family, **prices)
     exact = objective(tx.tabulate(learned.policy, 2, 3).logits)
     assert learned.converged and exact < 1.03 * scipy.optimize.minimize(objective, np.zeros(24)).fun
     assert abs(learned.objective - exact) < 4 * learned.objective_error < 0.1 * exact
     assert np.isclose(learned.objective, learned.information - beta * learned.utility, rtol=1e-5)
-    assert learned.objectives.shape == learned.env_steps.shape == (200,)
+    assert learned.objectives.shape == learned.env_steps.shape == (100,)
 
 
 def test_a_short_run_is_not_called_converged_but_still_prints_its_numbers():
-    learned = tx.learn_relevant_information(corridor().simulated(20), beta=1.0, key=KEY, steps=5)
+    learned = learn(corridor().simulated(20), beta=1.0, steps=5)
     assert learned.status == tx.Status.STEP_LIMIT and learned.residual > 0.05
     assert "objective = " in str(learned) and "Raise steps" in str(learned)
 
 
 def test_the_policy_and_its_default_are_saved_and_loaded(tmp_path):
     tasks = corridor().simulated(20)
-    learned = tx.learn_relevant_information(tasks, beta=1.0, key=KEY, steps=20)
+    learned = learn(tasks, beta=1.0, steps=20)
     tx.save_policy(learned.policy, tmp_path / "policy.npz")
     tx.save_policy(learned.default, tmp_path / "default.npz")
     like = tx.MLPPolicy(tasks.input_sizes(), 4, key=KEY, width=64)
     policy, default = tx.load_policy(tmp_path / "policy.npz", like), tx.load_policy(tmp_path / "default.npz")
     assert eqx.tree_equal((policy, default), (learned.policy, learned.default))
-    again = tx.learn_relevant_information(tasks, beta=1.0, key=KEY, steps=1, policy=policy, default=default)
+    again = learn(tasks, beta=1.0, steps=1, policy=policy, default=default)
     assert abs(again.objective - learned.objective) < 0.2
 
 
@@ -86,13 +88,13 @@ def test_a_reward_that_is_nan_is_named():
     tasks = corridor().simulated(20)
     broken = eqx.tree_at(lambda t: t.reward.args[0], tasks, replace_fn=lambda rewards: rewards * jnp.nan)
     with pytest.raises(ValueError, match=r"reward\(goal, state, action, next state\) gave NaN"):
-        tx.learn_relevant_information(broken, beta=1.0, key=KEY)
+        learn(broken, beta=1.0)
 
 
 def test_rewards_that_never_differ_are_reported():
     tasks = corridor().simulated(20)
     flat = eqx.tree_at(lambda t: t.reward.args[0], tasks, replace_fn=lambda rewards: rewards * 0)
-    learned = tx.learn_relevant_information(flat, beta=1.0, key=KEY, steps=10)
+    learned = learn(flat, beta=1.0, steps=10)
     assert learned.status == tx.Status.TOO_FEW_SAMPLES
 
 
@@ -116,18 +118,18 @@ def test_rewards_that_never_differ_are_reported():
 )
 def test_bad_input_is_refused_with_its_cause(options, message):
     with pytest.raises(ValueError, match=message):
-        usual = {"tasks": corridor().simulated(20), "beta": 1.0, "key": KEY}
-        tx.learn_relevant_information(**usual | options())
+        usual = {"tasks": corridor().simulated(20), "beta": 1.0}
+        learn(**usual | options())
 
 
 @pytest.mark.long
 def test_sampled_goals_and_continuous_actions_meet_the_gaussian_rate_distortion_curve():
-    def learn(beta, key):
+    def one(beta, key):
         return tx.learn_relevant_information(guessing(), beta=beta, key=key, steps=200)
 
     betas, keys = jnp.array([1.0, 4.0, -1.0]), jax.random.split(KEY)
     with jax.enable_x64(True):
-        learned = jax.jit(jax.vmap(jax.vmap(learn, (None, 0)), (0, None)))(betas, keys)
+        learned = jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))(betas, keys)
     assert learned.converged[:2].all() and (learned.status[2] == tx.Status.INVALID_INPUT).all()
     # The distortion is 1 / 2β, and the rate half the logarithm of its inverse.
     rates = np.log(2 * np.asarray(betas[:2, None])) / 2

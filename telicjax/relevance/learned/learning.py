@@ -87,7 +87,7 @@ def learn_relevant_information(
     Examples:
         >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
         >>> tasks, key = tasks.simulated(20), jax.random.key(0)
-        >>> learned = tx.learn_relevant_information(tasks, beta=1.0, key=key, steps=200)
+        >>> learned = tx.learn_relevant_information(tasks, beta=1.0, key=key, steps=100, n_samples=16)
         >>> print(learned.converged, tx.tabulate(learned.policy, 2, 3).probs[:, 1].argmax(-1))  # west, east
         True [3 1]
     """

@@ -32,10 +32,11 @@ class LearnedInformation(AbstractResult):
         env_steps: after each update, the environment steps that training has used.
 
     Examples:
-        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2]).simulated(20)
-        >>> learned = tx.learn_relevant_information(tasks, beta=1.0, key=jax.random.key(0), steps=200)
+        >>> tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("...").environment, [0, 2])
+        >>> tasks, key = tasks.simulated(20), jax.random.key(0)
+        >>> learned = tx.learn_relevant_information(tasks, beta=1.0, key=key, steps=20, n_samples=16)
         >>> print(learned.env_steps[:2], learned.objectives[-1] < learned.objectives[1])
-        [2048. 4096.] True
+        [ 512. 1024.] True
     """
 
     policy: PyTree
