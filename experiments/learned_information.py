@@ -53,7 +53,7 @@ def four_rooms():
 
 
 def six_rooms():
-    for world, family, table in in_rooms((2, 3, 5), 2):
+    for world, family, table in in_rooms((2, 3, 5), 1):
         labels, cells = (
             tx.cluster_goals(table, family, 6, key=jax.random.key(0)).labels,
             np.array(world.cells),
@@ -66,7 +66,7 @@ def six_rooms():
 
 def point_mass():
     tasks = tx.point_mass(tx.GridWorld.rooms(2, 2, 3), HORIZON, "anywhere")
-    for _, _, learned in trained(tasks, [0.1, 0.3, 1.0], 1, steps=3000, test_episodes=32768):
+    for _, _, learned in trained(tasks, [0.1, 1.0], 1, steps=2000, test_episodes=32768):
         print(summary(learned))
 
 
@@ -74,7 +74,7 @@ def xland():
     import xminigrid  # an extra, which the other parts do without
 
     tasks = tx.xland_tasks(*xminigrid.make("XLand-MiniGrid-R1-9x9"), 3, horizon=HORIZON, step_cost=1.0)
-    for _, _, learned in trained(tasks, [0.1, 1.0], 1, steps=1000, n_samples=32, test_episodes=2048):
+    for _, _, learned in trained(tasks, [0.1, 1.0], 1, steps=600, n_samples=32, test_episodes=2048):
         print(f"{summary(learned)}; utility {np.nanmean(learned.utilities[:20]):.1f} at first")
 
 
