@@ -125,14 +125,18 @@ def transformations():
 
 
 def multivariate():
-    joint = tables()["mixture"]
     networks = {"inputs": {"T1": "A", "T2": "A"}, "outputs": {"B": ["T1", "T2"]}}
-    ours = measure(
-        lambda: tx.multivariate_bottleneck(joint, "AB", **networks, n_clusters=4, beta=10.0, key=KEY)
-    )
-    theirs = measure_once(peers.parallel_lagrangian, joint, 4, 10.0)
-    note = f"Lagrangian {ours.result.complexity - 10 * ours.result.relevance:.4f}; its {theirs.result:.4f}"
-    yield Row("parallel bottleneck, 256 × 64 into 4 × 4", "eager", ours, "NumPy, 16 starts", theirs, note)
+
+    def lagrangian(joint, key):
+        found = tx.multivariate_bottleneck(joint, "AB", **networks, n_clusters=4, beta=10.0, key=key)
+        return float(found.complexity) - 10 * float(found.relevance)
+
+    for name, joint in tables().items():
+        ours, theirs = measure(lagrangian, joint, KEY), measure(peers.parallel_lagrangian, joint, 4, 10.0)
+        wins = sum(lagrangian(joint, key) <= theirs.result for key in jax.random.split(KEY, TRIALS))
+        note = f"Lagrangian {ours.result:.3f}; its {theirs.result:.3f}; {wins} of {TRIALS} keys are no worse"
+        job = f"parallel bottleneck, {name} 256 × 64 into 4 × 4"
+        yield Row(job, "eager", ours, "NumPy, 16 starts", theirs, note)
 
 
 def scale_all_goals():

@@ -58,7 +58,7 @@ def information_bottleneck(
         beta: from 0 to infinity.
         key: seeds the search.
         n_clusters: the most clusters to use; by default one for each row, which is no limit.
-        restarts: random partitions to try when there are fewer clusters than rows.
+        restarts: with fewer clusters than rows, the random partitions to try, and the clusters to replace.
         tolerance: on the residual; by default 1e-9 in float32 and 1e-18 in float64, plus rounding error.
         max_steps: the most updates from any one start.
         on_failure: the derivative of an unsolved lane, "nan" or "zero".

@@ -80,3 +80,51 @@ def test_bad_networks_are_named(change, message):
     arguments = {"joint": np.ones((2, 2)), "variables": "AB", "n_clusters": 2, "beta": 1, "key": KEY}
     with pytest.raises(ValueError, match=message):
         tx.multivariate_bottleneck(**arguments | PARALLEL | change)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+def test_kinds_of_rows_get_one_code_each_when_there_are_just_enough(dtype):
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        joint = rng.dirichlet(np.full(20, 0.2), 12)[rng.permutation(60) % 12] / 60
+        found = tx.multivariate_bottleneck(
+            joint, "AB", **PARALLEL, n_clusters={"T1": 3, "T2": 4}, beta=50, key=jax.random.key(seed)
+        )
+        assert found.converged
+        np.testing.assert_allclose(
+            [found.relevance, found.complexity], [information(joint), np.log(12)], 1e-3
+        )
+
+
+@pytest.mark.long
+def test_three_bottlenecks_with_shared_and_joint_parents_are_stationary():
+    joint, beta = np.random.default_rng(0).dirichlet(np.full(60, 0.3)).reshape(5, 4, 3), 8
+    found = tx.multivariate_bottleneck(
+        joint,
+        "ABC",
+        inputs={"T": ["B", "A"], "U": "A", "V": "A"},
+        outputs={"C": ["V", "T"], "B": ["U", "V"]},
+        n_clusters={"T": 3, "U": 2, "V": 2},
+        beta=beta,
+        key=KEY,
+    )
+
+    def informations(t, u, v):
+        def of(table):
+            return information(table.reshape(-1, table.shape[-1]))
+
+        full = np.einsum("abc,bat,au,av->abctuv", joint, t, u, v)
+        parts = [of(np.einsum(f"abctuv->{axes}", full)) for axes in ("abt", "au", "av", "vtc", "uvb")]
+        return np.array([sum(parts[:3]), sum(parts[3:])])
+
+    encoders = [np.asarray(found.encoders[name]) for name in "TUV"]
+    assert found.converged and found.relevance > 0.1
+    np.testing.assert_allclose([found.complexity, found.relevance], informations(*encoders), atol=1e-9)
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        nudged = [each * np.exp(1e-3 * rng.normal(size=each.shape)) for each in encoders]
+        change = informations(*(each / each.sum(-1, keepdims=True) for each in nudged)) - informations(
+            *encoders
+        )
+        assert change @ [1, -beta] > -1e-10

@@ -184,3 +184,17 @@ def test_a_wide_encoder_does_as_well_as_a_narrow_one_on_repeated_rows():
     np.testing.assert_allclose(
         *(result.complexity - betas * result.relevance for result in (wide, narrow)), atol=1e-4
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+def test_few_clusters_of_unrelated_rows_depend_little_on_the_key_and_never_cycle(dtype):
+    joint = np.random.default_rng(3).dirichlet(np.full(24, 0.5), 120)
+    for beta in (10, np.inf):
+        found = [
+            tx.information_bottleneck(joint, beta=beta, n_clusters=4, key=key)
+            for key in jax.random.split(KEY, 10)
+        ]
+        scores = np.array([result.relevance - result.complexity / beta for result in found])
+        assert all(result.converged and result.steps < 5000 for result in found)
+        assert np.median(scores) > 0.99 * scores.max()

@@ -29,6 +29,8 @@ from telicjax.numerics.settings import Settings
 _JOBS_PER_POINT = 16
 # Up to this many items, the search for hard clusters is run again for each beta.
 _FEW_ITEMS = 64
+# In place of a fresh partition: the job starts one of the clusters again.
+_REPLACE = -2
 
 
 class _Curve(NamedTuple):
@@ -83,7 +85,8 @@ def _anneal(
     starts, (draws,) = jnp.concatenate([partitions, hard]), draw_once(key, [(items,)], dtype)
     # With a cluster for each item the problem is convex, and annealing upward only finds what a jump hid.
     sparing, points = width >= items >= WIDE and count > 1, np.arange(count, dtype=np.int32)
-    jobs = _schedule(count, len(partitions), len(hard), sparing)
+    replacements = restarts if 1 < width < items else 0
+    jobs = _schedule(count, len(partitions), len(hard), replacements, sparing)
     planned = len(jobs) - count
 
     def step(state: tuple[_Curve, Array]) -> tuple[tuple[_Curve, Array], Array, Array]:
@@ -93,7 +96,8 @@ def _anneal(
         start = jnp.where(fresh >= 0, partition, gather(curve.encoders, origin))
         # A hard rival is relaxed as it is, since a blurred one can slide to a minimum above it.
         perturbed = searching & (fresh < len(partitions))
-        pooled = reseed(source, start, beta, redraw(draws, place), perturbed)
+        dropped = jnp.where(fresh == _REPLACE, place % width, -1) if replacements else None
+        pooled = reseed(source, start, beta, redraw(draws, place), perturbed, dropped)
         goal = tolerance_of(settings, beta, searching=searching)
         limit = jnp.where(searching & (beta <= 1), 0, settings.max_steps)
 
@@ -189,8 +193,10 @@ def _hard_starts(
     return found[0], found[1:, 0]
 
 
-def _schedule(points: int, partitions: int, rivals: int, sparing: bool) -> Int[np.ndarray, "J 4"]:
-    """Each job's place, its point, the point it starts from, and its fresh partition or else -1.
+def _schedule(
+    points: int, partitions: int, rivals: int, replacements: int, sparing: bool
+) -> Int[np.ndarray, "J 4"]:
+    """Each job's place, its point, the point it starts from, and its fresh partition if that is not negative.
 
     The last jobs, which take each point to the final tolerance, share one place.
     """
@@ -201,6 +207,7 @@ def _schedule(points: int, partitions: int, rivals: int, sparing: bool) -> Int[n
         tries = max(partitions - 1, 2 * points)
         jobs += [(job % points, 0, 1 + job % (partitions - 1)) for job in range(tries)]
     jobs += [(rank, 0, partitions + rank) for rank in range(rivals)]
+    jobs += [(top - job % points,) * 2 + (_REPLACE,) for job in range(replacements)]
     upward = [(rank, rank - 1, -1) for rank in range(1, points)]
     downward = [(rank, min(rank + 1, top), -1) for rank in reversed(range(points))]
     jobs += downward + upward if sparing else upward + downward

@@ -17,24 +17,36 @@ _SEED_SHARE = 0.1
 
 
 def reseed(
-    source: Source, encoder: Float[Array, "T X"], beta: Array, draws: Float[Array, " X"], wanted: Array
+    source: Source,
+    encoder: Float[Array, "T X"],
+    beta: Array,
+    draws: Float[Array, " X"],
+    wanted: Array,
+    dropped: Array | None,
 ) -> Float[Array, "T Z Y"]:
     """The pooled clusters; if `wanted`, blurred, with unused ones given a share of an item without its own.
 
     The iteration can neither revive a cluster nor leave a zero. Seeds grow only where they lower the
-    Lagrangian, which also finds the clusters that appear by a jump and not by a split.
+    Lagrangian, which also finds the clusters that appear by a jump and not by a split. The cluster that is
+    `dropped` counts as unused.
     """
     (total, items), pooled = encoder.shape, source.pool(encoder.T)
     mass, slots = pooled.sum((1, 2)), np.arange(len(encoder), dtype=np.int32)
     joint = encoder * source.mass[None]
     shared = jnp.sum(joint * (1 - joint / floored(mass)[:, None]), axis=0)
-    unused = mass == 0
+    unused = mass == 0 if dropped is None else (mass == 0) | (slots == dropped)
     in_use = jnp.argmax(unused).astype(jnp.int32)
     chosen = gather(jax.lax.top_k(shared / draws, min(total, items))[1], jnp.maximum(slots - in_use, 0))
     seeded = wanted & unused & (slots < room_for_seeds(in_use, total))
     pooled = jnp.where(seeded[:, None, None], _SEED_SHARE * gather(source.joint, chosen), pooled)
     mass = jnp.where(seeded, _SEED_SHARE * gather(source.mass, chosen), mass)
     blur = BLUR * wanted / (1 + beta)
+    if dropped is not None:
+        # A seed that has to replace a whole cluster starts as heavy as the others, and more or less broad.
+        replaced = (slots == dropped)[:, None, None]
+        breadth = 0.6 * draws[0]
+        heavy = (1 - breadth) * pooled / floored(mass)[:, None, None] + breadth * source.overall
+        pooled = jnp.where(replaced, heavy / total, pooled)
     return (1 - blur) * pooled + blur * mass[:, None, None] * source.overall
 
 

@@ -73,7 +73,9 @@ def accelerate[Point](
             damping = jnp.where(swings, now.damping / 2, jnp.minimum(reach, now.damping * 1.05))
             now, stalls = now._replace(step=change, damping=damping), done | swings
         drift = each(jnp.subtract, new, now.previous)
-        streak = jnp.where(stalls | (_dot(slope, drift) < 0), 0, now.streak + 1)
+        # A boost can swing to and fro for ever, each time losing most of the step but not all.
+        overshot = _dot(slope, drift) < (residual if boost else 0)
+        streak = jnp.where(stalls | overshot, 0, now.streak + 1)
 
         def ahead(new: Array, drift: Array, change: Array) -> Array:
             """`new` plus its momentum to first order, but within a small factor, to stay positive."""
