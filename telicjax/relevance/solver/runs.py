@@ -52,7 +52,7 @@ def solve_at_infinity(problem: Problem, key: PRNGKeyArray | None, needed: ArrayL
 
 @jit
 def _best_run(
-    problem: Problem, beta: Array, start: Array | None, noise: Array, needed: Array, thrifty: Array
+    problem: Problem, beta: Array, start: Array | None, noise: Array, needed: ArrayLike, thrifty: Array
 ) -> Outcome[Point]:
     problem, beta, start = detach((problem, beta, start))
     objective, exact = problem.objective(beta), has_shared_form(problem) and is_exact(problem)

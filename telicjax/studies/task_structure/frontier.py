@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array
 from matplotlib.figure import Figure
-from matplotlib.ticker import ScalarFormatter
+from matplotlib.ticker import LogFormatter, ScalarFormatter
 
 from telicjax.core.information import bits
 from telicjax.core.status import Status
@@ -49,7 +49,7 @@ def compute(config: Config, run: Run) -> xr.Dataset:
             raise ValueError('weighting = "visits" needs "descent" among the methods')
         if len(methods) > 1:
             run.say("the paper's iteration is left out, as it has no form for visits")
-        methods = ["descent"]
+            methods.remove("self_consistent")
 
     def surface(method: Literal["descent", "self_consistent"]) -> xr.Dataset:
         max_steps = MAX_STEPS if method == "descent" else config.max_iterations
@@ -128,6 +128,7 @@ def _frontiers(results: xr.Dataset) -> Figure:
         if _per_episode(results):
             ax.set_xlabel("information per episode (bits)")
         ax.yaxis.set_major_formatter(ScalarFormatter())
+        ax.yaxis.set_minor_formatter(LogFormatter())
         ax.label_outer()
         ax.legend()
     return figure

@@ -76,7 +76,7 @@ def failure_of(values: Float[Array, " 2"]) -> Int[Array, ""]:
 class _Tally(NamedTuple):
     """Running means of batches, with the sums of squared deviations kept as lengths, in any units."""
 
-    count: Float[Array, ""]
+    batches: Float[Array, ""]
     mean: Float[Array, "rows N"]
     spread: Float[Array, "rows N"]
 
@@ -85,13 +85,13 @@ class _Tally(NamedTuple):
         return cls(jnp.zeros((), like.dtype), jnp.zeros_like(like), jnp.zeros_like(like))
 
     def add(self, batch: Array, wanted: Array) -> "_Tally":
-        count, change = self.count + 1, batch - self.mean
-        spread = jnp.hypot(self.spread, change * jnp.sqrt(self.count / count))
-        return choose(wanted, _Tally(count, self.mean + change / count, spread), self)
+        batches, change = self.batches + 1, batch - self.mean
+        spread = jnp.hypot(self.spread, change * jnp.sqrt(self.batches / batches))
+        return choose(wanted, _Tally(batches, self.mean + change / batches, spread), self)
 
     @property
     def error(self) -> Array:
-        return self.spread / jnp.sqrt(self.count * (self.count - 1))
+        return self.spread / jnp.sqrt(self.batches * (self.batches - 1))
 
 
 class _Learner(NamedTuple):
@@ -189,9 +189,10 @@ def train_on_samples(
     judged = jnp.where(hopeful, Status.TOO_FEW_SAMPLES, Status.STEP_LIMIT)
     judged = jnp.where(residual <= course.tolerance, Status.CONVERGED, judged)
     # Leaving out the batches that failed would flatter the goal.
-    judged = jnp.where(seen.values.count < draws, Status.TOO_FEW_SAMPLES, judged)
+    judged = jnp.where(seen.values.batches < draws, Status.TOO_FEW_SAMPLES, judged)
     status = jnp.where(status == Status.STEP_LIMIT, judged, status).astype(jnp.int32)
-    values, residual = choose(seen.values.count > 1, (seen.values.mean, residual), (jnp.nan, jnp.inf))
+    measured = seen.values.batches > 1
+    values, residual = jnp.where(measured, seen.values.mean, jnp.nan), jnp.where(measured, residual, jnp.inf)
     return Trained(
         last.x, values, seen.values.error, price, residual, status, jnp.minimum(trips, steps), losses
     )
@@ -202,7 +203,7 @@ def _residual(last: _Learner, seen: _Evidence, course: Course, errors: float) ->
     (gradient, normal), noise = seen.gradients.mean, jax.vmap(norm)(seen.gradients.error)
     size, slope = norm(gradient), seen.probe_slope
     # A small gradient may be left from a steep start, so the loss must also have turned upward at the probe.
-    turned = (slope.mean - errors * slope.error > 0) | (slope.count < 2) | (size + noise[0] == 0)
+    turned = (slope.mean - errors * slope.error > 0) | (slope.batches < 2) | (size + noise[0] == 0)
     inside = safe_divide(size + errors * noise[0], jnp.maximum(last.peak, norm(seen.probe_gradient.mean)))
     inside = jnp.where(turned, inside, jnp.maximum(inside, 2 * course.tolerance))
     if course.aim is None:
