@@ -72,6 +72,14 @@ def test_a_short_run_is_not_called_converged_but_still_prints_its_numbers():
     assert "objective = " in str(learned) and "Raise steps" in str(learned)
 
 
+def test_a_policy_that_has_given_up_a_goal_is_not_called_converged():
+    tasks = corridor().simulated(20)
+    start = learn(tasks, beta=1.0, steps=1).policy
+    always_west = eqx.tree_at(lambda p: p.layers[-1].bias, start, jnp.array([0.0, 0.0, 0.0, 1e4]))
+    learned = learn(tasks, beta=1.0, steps=100, policy=always_west)
+    assert learned.status == tx.Status.STEP_LIMIT and learned.cut > 0.3 and learned.residual > 0.5
+
+
 def test_the_policy_and_its_default_are_saved_and_loaded(tmp_path):
     tasks = corridor().simulated(20)
     learned = learn(tasks, beta=1.0, steps=20)

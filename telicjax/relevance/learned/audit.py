@@ -28,7 +28,8 @@ class Audit(NamedTuple):
     Attributes:
         means: of the goal's information, the state's, the return and the objective.
         errors: their standard errors.
-        gain: an upper confidence bound on what a step of soft policy improvement would save.
+        gain: an upper confidence bound on what a step of soft policy improvement would save, or if it is
+            more, what the episodes that were cut cost beyond the others.
         cut: the share of episodes that the horizon ended.
     """
 
@@ -93,6 +94,9 @@ def audit(
         weights[0, :count], sums[1, :, 3].reshape(count, 2, 2), scores[1].reshape(count, 2, 2, parts)
     )
     values = sums[0].at[:, 3].set(matmul(sums[0, :, :3], problem.aim.prices.astype(dtype)))
+    # No small change finds a goal that the policy has given up, so the branches cannot show that loss.
+    lost = values[:, 3].mean() - values[:, 3].mean(where=~cut[0])
+    gain = jnp.where(cut[0].all(), gain, jnp.maximum(gain, lost))
     return Audit(values.mean(0), values.std(0, ddof=1) / size**0.5, gain, cut[0].mean(dtype=dtype))
 
 

@@ -13,9 +13,9 @@ class LearnedInformation(AbstractResult):
     """A trained policy and its defaults, with means over fresh episodes, in nats an episode.
 
     Information is measured against the defaults, so it is an upper bound, as the objective is. The
-    residual is the larger of two shares of `information + β |utility|`: a confidence bound on what one more
-    step of policy improvement would gain, and how far the objective fell in the last round's second half.
-    It cannot tell a local minimum from the best one.
+    residual is the largest of three shares of `information + β |utility|`: a confidence bound on what one more
+    step of policy improvement would gain, what episodes that were cut cost beyond the others, and how far
+    the objective fell in the last round's second half. It cannot tell a local minimum from the best.
 
     Attributes:
         policy: `π(a|s, g)`, which observes `(goal, observation)`.
@@ -58,7 +58,8 @@ class LearnedInformation(AbstractResult):
     alpha: Float[Array, ""]
     _advice: ClassVar[dict[Status, str]] = {
         Status.STEP_LIMIT: "The numbers are this policy's, but it is not shown to be near a minimum. Raise "
-        "steps if objectives was still falling. If not, raise test_episodes or give a wider policy.",
+        "steps if objectives was still falling, steps or the horizon if cut is not near 0, and else "
+        "test_episodes.",
         Status.TOO_FEW_SAMPLES: "Every episode had the same return, so there was nothing to learn from. "
         "Raise the horizon or steps, or give a bonus.",
         Status.INVALID_INPUT: "A setting is out of range, or a reward, an observation or a policy gave NaN "
