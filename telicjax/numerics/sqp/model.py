@@ -16,6 +16,7 @@ from telicjax.numerics.sqp.quadratic import Covariance, facing, model_step
 
 RADIUS = 2.0
 _WATCHED = 4
+_FEW_STEPS = 4
 
 
 class Point(NamedTuple):
@@ -56,14 +57,26 @@ class Shape(NamedTuple):
     Attributes:
         reach: the first step's length in the metric, or 0 if the metric is the objective's own curvature.
         nonnegative: whether the objective is.
+        backslide: the share of a bound's first violation that is also allowed as its leeway.
     """
 
     reach: Float[Array, ""]
     nonnegative: bool
+    backslide: float = 0.0
 
     def price(self, multipliers: Array) -> Array:
         """The Lagrangian's weight on the divergence, which with a reach is the first bounded value."""
         return jnp.where(self.reach > 0, jnp.abs(multipliers[0]), 1)
+
+
+class Minimum(NamedTuple):
+    """Where a search ended, with the fields of `Search` that outlast it."""
+
+    point: Point
+    multipliers: Float[Array, " K"]
+    initial: Float[Array, ""]
+    noise: Float[Array, ""]
+    inside: Bool[Array, ""]
 
 
 class Search(NamedTuple):
@@ -101,6 +114,7 @@ def blank_search(start: Array, bounds: Bounds, carry: PyTree) -> Search:
     zeros, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
     values = jnp.zeros(1 + len(bounds.lower), start.dtype)
     jacobian = jnp.zeros((len(values), len(start)), start.dtype)
+    memory = min(MEMORY, 2 * len(start))
     return Search(
         point=Point(start, values, jacobian, zeros + 1, jnp.int32(Status.CONVERGED), carry),
         multipliers=values[1:],
@@ -109,8 +123,8 @@ def blank_search(start: Array, bounds: Bounds, carry: PyTree) -> Search:
         radius=RADIUS * one,
         drift=0 * one,
         stiffness=one,
-        moves=jnp.zeros((MEMORY, *start.shape), start.dtype),
-        changes=jnp.zeros((MEMORY, *jacobian.shape), start.dtype),
+        moves=jnp.zeros((memory, *start.shape), start.dtype),
+        changes=jnp.zeros((memory, *jacobian.shape), start.dtype),
         leeway=bounds.leeway,
         recent=jnp.zeros((_WATCHED, len(values)), start.dtype),
         initial=0 * one,
@@ -160,6 +174,29 @@ def _refine(rows: Array, solved: Array, missing: Array, rounding: Array) -> tupl
     return jax.lax.fori_loop(0, len(rows), eliminate, first)[2:]
 
 
+def _unbend(memory: RecentSteps, rows: Array) -> Array:
+    """Each row times the L-BFGS estimate of the inverse Hessian."""
+    if len(memory.moves) > _FEW_STEPS:
+        padded = (jnp.pad(part, ((MEMORY - len(part), 0), (0, 0))) for part in memory)
+        return jax.vmap(RecentSteps(*padded).apply)(rows)
+    # For so few steps, the two-loop recursion is less code and less work than two triangular solves.
+    latest, shares = jnp.sum(memory.changes[-1] ** 2), []
+    for move, change in zip(memory.moves[::-1, None], memory.changes[::-1, None], strict=True):
+        shares.append(jnp.sum(rows * move, 1, keepdims=True))
+        rows -= shares[-1] * change
+    rows /= jnp.where(latest > 0, latest, 1)
+    for move, change in zip(memory.moves[:, None], memory.changes[:, None], strict=True):
+        rows += (shares.pop() - jnp.sum(rows * change, 1, keepdims=True)) * move
+    return rows
+
+
+def _reprice(coupling: Array, multipliers: Array, mean: Array, lower: Array, upper: Array) -> Array:
+    """The change in the multipliers that solves the model. One bound needs no loop."""
+    if len(multipliers) > 1:
+        return model_step(Covariance(coupling), multipliers, mean, lower, upper)
+    return jnp.clip(-multipliers, (lower - mean) / coupling[0], (upper - mean) / coupling[0])
+
+
 def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     """Solve the quadratic model for the next move and the multipliers."""
     _, values, jacobian, metric, _, _ = search.point
@@ -175,10 +212,9 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     overlaps, lengths = jnp.sum(moves * changes, 1), jnp.sum(moves**2 * metric[None], 1)
     bends = jnp.sum(changes**2 / metric[None], 1)
     sound = (overlaps > 0.01 * jnp.sqrt(lengths * bends)) & (lengths > 16 * info.eps**2)
-    sound &= jnp.arange(MEMORY) >= MEMORY - 2 * len(metric)
     # A curvature that is not positive restarts the memory, with a softer model.
     concave = (overlaps <= 0) & (lengths > info.eps)
-    sound &= ~(jnp.cumsum(concave[::-1])[::-1] > 0)
+    sound &= ~jnp.triu(jnp.broadcast_to(concave, 2 * concave.shape)).any(1)
     stiffness = search.stiffness / units[0]
     # The probability of an outlier that is being shed bends far more than anything that will be left.
     kept = jnp.where(jnp.abs(gradient) < 10 * stiffness * metric, changes[-1], 0)
@@ -192,7 +228,7 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     root = jnp.sqrt(stiffness * metric + jnp.abs(gradient) / search.radius + info.tiny / info.eps**2)
     scales = jnp.where(sound, jax.lax.rsqrt(jnp.where(sound, overlaps, 1)), 0)[:, None]
     memory = RecentSteps(moves * root[None] * scales, changes / root[None] * scales)
-    solved = jax.vmap(memory.apply)(jnp.concatenate([gradient[None], rows[1:]]) / root[None]) / root[None]
+    solved = _unbend(memory, jnp.concatenate([gradient[None], rows[1:]]) / root[None]) / root[None]
 
     coupling = matmul(rows[1:], solved[1:].T)
     coupling += jnp.diag(16 * info.eps * jnp.diagonal(coupling) + info.tiny / info.eps**2)
@@ -202,7 +238,7 @@ def plan(search: Search, bounds: Bounds, shape: Shape) -> Search:
     mendable = violation > 2 * info.eps * jnp.abs(values[1:])
     most = jnp.where(mendable, 0.8 * search.radius * jnp.abs(rows[1:]).sum(1), 0)
     lower, upper = jnp.minimum(lower / units[1:], most), jnp.maximum(upper / units[1:], -most)
-    increase = model_step(Covariance(coupling), multipliers, -matmul(rows[1:], solved[0]), lower, upper)
+    increase = _reprice(coupling, multipliers, -matmul(rows[1:], solved[0]), lower, upper)
     move = matmul(increase, solved[1:]) - solved[0]
     if len(multipliers) > 1:
         pressed = multipliers + increase

@@ -17,7 +17,7 @@ from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.loop import Outcome, choose, converge
 from telicjax.numerics.parameters import finite
 from telicjax.numerics.settings import Settings
-from telicjax.numerics.sqp.model import RADIUS, Bounds, Point, Search, Shape, blank_search, plan
+from telicjax.numerics.sqp.model import RADIUS, Bounds, Minimum, Point, Search, Shape, blank_search, plan
 from telicjax.numerics.sqp.saturation import escape_move, judge_escape
 
 _PATIENCE = 40
@@ -30,7 +30,7 @@ def tolerance_of(settings: Settings, like: Array) -> Float[Array, ""]:
 
 def minimize_within(
     evaluate: Callable, start: Array, bounds: Bounds, shape: Shape, carry: PyTree, settings: Settings
-) -> Outcome[Search]:
+) -> Outcome[Minimum]:
     """A local minimum of the first value within the bounds on the others.
 
     Each step is one `evaluate(x, carry, with_metric)`, which gives a `Point`. The residual is the gain that
@@ -100,9 +100,9 @@ def minimize_within(
         failure = jnp.where(new.status == Status.CONVERGED, Status.INVALID_INPUT, new.status)
         return search, gap, jnp.where(first & ~usable, failure, status)
 
-    return converge(
-        step, blank_search(start, bounds, carry), max_steps=settings.max_steps, valid=settings.valid
-    )
+    blank = blank_search(start, bounds, carry)
+    last, *ending = converge(step, blank, max_steps=settings.max_steps, valid=settings.valid)
+    return Outcome(Minimum(last.point, last.multipliers, last.initial, last.noise, last.inside), *ending)
 
 
 def _merit(values: Array, bounds: Bounds, penalties: Array) -> Array:
@@ -154,13 +154,14 @@ def _begin(search: Search, new: Point, bounds: Bounds, shape: Shape) -> Search:
     peaks = jnp.max(jnp.abs(rows), 1)
     norms = peaks * jnp.linalg.norm(safe_divide(rows, peaks[:, None]), axis=1)
     norm, spread, guessing = norms[0], norms[1:], shape.reach > 0
-    loosest = jnp.max(safe_divide(jnp.nan_to_num(bounds.leeway, posinf=0), spread))
+    leeway = jnp.maximum(bounds.leeway, shape.backslide * bounds.violation(new.values[1:]))
+    loosest = jnp.max(safe_divide(jnp.where(leeway < jnp.inf, leeway, 0), spread))
     guess = jnp.maximum(norm / shape.reach, safe_divide(norm, 2 * new.values[0]) * norm * shape.nonnegative)
     return search._replace(
         point=new,
         recent=jnp.broadcast_to(new.values, search.recent.shape),
         initial=new.values[0],
-        leeway=jnp.maximum(bounds.leeway, loosest * spread),
+        leeway=jnp.maximum(leeway, loosest * spread),
         stiffness=jnp.where(guessing, guess, 1),
         penalties=jnp.where(guessing & jnp.isfinite(bounds.leeway), norm / shape.reach, 0),
     )

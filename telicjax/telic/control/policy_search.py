@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from telicjax.core.checks import as_float, as_setting, require_shape, require_within
+from telicjax.core.checks import as_float, as_setting, is_traced, require_shape, require_within
 from telicjax.core.sharding import jit
 from telicjax.core.status import AbstractResult, Status, bare
 from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.loop import Outcome
 from telicjax.numerics.parameters import as_parameters, flatten, strongly_typed
 from telicjax.numerics.settings import Settings
-from telicjax.numerics.sqp.model import Search
-from telicjax.telic.control.solver.bound import least_complexity
+from telicjax.numerics.sqp.model import Minimum
+from telicjax.telic.control.solver.bound import attained, least_complexities, least_complexity
 from telicjax.telic.control.solver.family import ExperiencesOf, Family, Target, TracedFamily, trace_family
 from telicjax.telic.control.solver.kkt import Program, differentiable
-from telicjax.telic.control.solver.programs import enter, spend
+from telicjax.telic.control.solver.programs import bounds_of, enter, spend
+from telicjax.telic.control.solver.stages import in_stages
 from telicjax.telic.goals import Goal
 from telicjax.telic.state import TelicState
 
@@ -113,7 +114,8 @@ def nearest_policy(
     """
     require_state(state)
     given = trace_family(experiences_of, policy, state, per_step)
-    return _nearest(given, _settings(tolerance, max_steps, on_failure), _initial(given, initial), state)
+    settings, initial = _settings(tolerance, max_steps, on_failure), _initial(given, initial)
+    return _with_bound(in_stages(_nearest, given, settings, initial, state), given, state)
 
 
 def best_policy(
@@ -140,7 +142,8 @@ def best_policy(
     require_shape("delta", delta, ())
     require_within("delta", delta, 0, math.inf)
     given = trace_family(experiences_of, policy, goal, per_step)
-    return _best(given, _settings(tolerance, max_steps, on_failure), strongly_typed(goal), as_setting(delta))
+    settings = _settings(tolerance, max_steps, on_failure)
+    return in_stages(_best, given, settings, strongly_typed(goal), as_setting(delta))
 
 
 def goal_complexity_curve(
@@ -158,7 +161,9 @@ def goal_complexity_curve(
         ['0.500', '0.750']
     """
     given = trace_family(experiences_of, policy, goal, options.pop("per_step", False))
-    return _curve(_best, (given, _settings(**options), strongly_typed(goal)), _axis("deltas", deltas))
+    return in_stages(
+        _curve, given, _best, (_settings(**options), strongly_typed(goal)), _axis("deltas", deltas)
+    )
 
 
 def granularity_complexity_curve(
@@ -181,7 +186,8 @@ def granularity_complexity_curve(
     require_state(states, "what state_of returns")
     one = TelicState(np.zeros(states.lower.shape[1:]))
     given = trace_family(experiences_of, policy, one, options.pop("per_step", False))
-    return _curve(_nearest, (given, _settings(**options), _initial(given, initial)), states)
+    fixed = _settings(**options), _initial(given, initial)
+    return _with_bound(in_stages(_curve, given, _nearest, fixed, states), given, states)
 
 
 def require_state(state: object, name: str = "state") -> None:
@@ -197,7 +203,9 @@ def _settings(
 
 
 def _initial(given: TracedFamily, initial: PyTree) -> PyTree:
-    initial = given.policy if initial is None else as_parameters(initial, "initial")
+    if initial is None:
+        return None
+    initial = as_parameters(initial, "initial")
     if jax.tree.map(np.shape, initial) != jax.tree.map(np.shape, given.policy):
         raise ValueError("initial must have the structure and shapes of policy")
     return initial
@@ -210,39 +218,49 @@ def _axis(name: str, values: ArrayLike) -> Float[Array, " N"]:
 
 
 @jit
-def _curve[Result](search: Callable[..., Result], fixed: tuple, points: PyTree) -> Result:
-    return eqx.filter_vmap(lambda point: search(*fixed, point))(points)
+def _curve[Result](
+    given: TracedFamily, search: Callable[..., Result], fixed: tuple, points: PyTree
+) -> Result:
+    return eqx.filter_vmap(lambda point: search(given, *fixed, point))(points)
 
 
-def last_nearest(
-    family: Family, state: TelicState, start: Array, settings: Settings, least: ArrayLike = 0.0
-) -> NearestPolicy:
-    """`nearest_policy` with a flat `policy`, and in an unsolved lane the last iterate's `complexity`.
-
-    `least` is a lower bound on the complexity.
-    """
-    fixed = detach((family, state, start))
-    outcome, shortfall = enter(*fixed, settings.only_if(fixed[0].valid() & fixed[1].valid()))
-    proved = (least == jnp.inf) & (outcome.status < Status.INFEASIBLE) & (outcome.status != Status.CONVERGED)
-    outcome = outcome._replace(status=jnp.where(proved, Status.INFEASIBLE, outcome.status).astype(jnp.int32))
-    point, multipliers = outcome.state[:2]
-    active = (multipliers != 0) | (state.lower == state.upper)
-    bounds = jnp.where(active, family.to_search(jnp.where(multipliers > 0, state.lower, state.upper)), 0)
-    program = Program(family, None, bounds, active, jnp.asarray(False), point.metric)
-    value, x, multipliers, _, moments = differentiable(program, outcome, point.values[1:], settings)
-    multipliers = (multipliers / family.scale).astype(start.dtype)
-    # Rounding must not leave the bound above an answer.
-    least = jnp.fmin(jnp.where(shortfall == jnp.inf, jnp.inf, least), bare(detach(value), outcome.status))
-    return NearestPolicy(*outcome[1:], x, value, family.to_user(moments), multipliers, shortfall, least)
+def _with_bound(found: NearestPolicy, given: TracedFamily, states: TelicState) -> NearestPolicy:
+    """The result with the lower bounds that a search without fallbacks left open."""
+    if is_traced(found.status) or not np.isnan(np.asarray(found.lower_bound)).any():
+        return found
+    bounds = np.stack([np.asarray(states.lower), np.asarray(states.upper)], -2)
+    least = least_complexities(given, bounds.reshape(-1, *bounds.shape[-2:])).reshape(found.status.shape)
+    return dataclasses.replace(
+        found, lower_bound=jax.device_put(np.fmin(least, np.asarray(found.complexity)))
+    )
 
 
 @jit
 def _nearest(given: TracedFamily, settings: Settings, initial: PyTree, state: TelicState) -> NearestPolicy:
     family, rebuild = Family(given), flatten(given.policy)[1]
-    start = flatten(initial)[0].astype(family.origin.dtype)
-    found = last_nearest(family, state, start, settings, least_complexity(family, state))
-    complexity = bare(found.complexity, found.status)
-    return dataclasses.replace(found, policy=rebuild(found.policy), complexity=complexity)
+    fixed, target, initial = detach((family, state, initial))
+    start = fixed.origin if initial is None else flatten(initial)[0].astype(family.origin.dtype)
+    before = None if initial is None else fixed.moments(fixed.origin)
+    checked = settings.only_if(fixed.valid() & target.valid())
+    outcome, shortfall = enter(fixed, bounds_of(fixed, target), start, checked, before)
+    point, multipliers = outcome.state[:2]
+    if given.thorough:
+        least = least_complexity(fixed, target)
+    else:
+        least = attained(fixed, target, point.values[0], multipliers / fixed.scale)
+    proved = (least == jnp.inf) & (outcome.status < Status.INFEASIBLE) & (outcome.status != Status.CONVERGED)
+    outcome = outcome._replace(status=jnp.where(proved, Status.INFEASIBLE, outcome.status).astype(jnp.int32))
+    active = (multipliers != 0) | (state.lower == state.upper)
+    bounds = jnp.where(active, family.to_search(jnp.where(multipliers > 0, state.lower, state.upper)), 0)
+    program = Program(family, None, bounds, active, jnp.asarray(False), point.metric)
+    value, x, multipliers, _, moments = differentiable(program, outcome, point.values[1:], settings)
+    value, multipliers = bare(value, outcome.status), (multipliers / family.scale).astype(start.dtype)
+    # Rounding must not leave the bound above an answer.
+    least = jnp.where(shortfall == jnp.inf, jnp.inf, least)
+    least = jnp.where(value < least, detach(value), least)
+    return NearestPolicy(
+        *outcome[1:], rebuild(x), value, family.to_user(moments), multipliers, shortfall, least
+    )
 
 
 @jit
@@ -261,7 +279,7 @@ def _best(given: TracedFamily, settings: Settings, goal: Target, delta: Array) -
     return BestPolicy(*outcome[1:], rebuild(x), value, complexity, family.to_user(moments))
 
 
-def _in_users_units(outcome: Outcome[Search], family: Family, goal: Goal) -> Outcome[Search]:
+def _in_users_units(outcome: Outcome[Minimum], family: Family, goal: Goal) -> Outcome[Minimum]:
     """The search for a goal, with its value, residual and price of the budget as the user sees them."""
     search, unit = outcome.state, family.weigh(goal)[1]
     value = -goal.value(family.to_user(search.point.carry)).astype(unit.dtype)

@@ -125,7 +125,7 @@ def test_what_a_function_reads_reaches_the_compiled_part_on_each_call(name, monk
     def stop(*arguments):
         raise Stop(arguments)
 
-    for module, function in (*COMPILED, ("control.solver.explorer", "_describe")):
+    for module, function in (*COMPILED, ("control.solver.explorer", "describe")):
         monkeypatch.setattr(f"telicjax.telic.{module}.{function}", stop)
 
     def given(value):

@@ -5,27 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from telicjax.core.checks import is_traced, require_count, require_shape, require_within
-from telicjax.core.sharding import jit
 from telicjax.core.status import Status
-from telicjax.core.widths import batch_size
-from telicjax.numerics.linear.dense import matmul
-from telicjax.numerics.parameters import finite
 from telicjax.numerics.settings import Settings
-from telicjax.telic.control.solver.bound import least_complexity
-from telicjax.telic.control.solver.family import ExperiencesOf, Family, TracedFamily, trace_family
-from telicjax.telic.control.solver.programs import spend
+from telicjax.telic.control.solver.bound import least_complexities
+from telicjax.telic.control.solver.family import ExperiencesOf, trace_family
+from telicjax.telic.control.solver.steps import Stepper, describe
 from telicjax.telic.representation import Representation, require_states
 from telicjax.telic.state import TelicState
 
 MAX_SEARCHED_STATES = 1000
-# Every batch has this many lanes, so that its size never recompiles; unused lanes take no step.
-_LANES = 8
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,10 +75,10 @@ class Explorer:
         if len(states) > MAX_SEARCHED_STATES:
             raise ValueError(f"states has {len(states):,} states; the limit is {MAX_SEARCHED_STATES:,}")
         self.states, self.delta = list(states), float(nonnegative("delta", delta, (), high=math.inf))
-        self.settings = Settings.of(None, require_count("max_steps", max_steps))
+        settings = Settings.of(None, require_count("max_steps", max_steps))
         self.given = trace_family(experiences_of, policy, states[0], per_step)
         self.bounds = np.array([(state.lower, state.upper) for state in states], float)
-        x, moments, deviations, spread, offset, one_sided, valid = map(np.asarray, _describe(self.given))
+        x, moments, deviations, spread, offset, one_sided, valid = map(np.asarray, describe(self.given))
         if not (valid and np.isfinite(moments).all()):
             raise ValueError("experiences_of gives invalid experiences for policy, such as NaN probabilities")
         self.root, self.eps = Node(x, moments, deviations), float(np.finfo(x.dtype).eps)
@@ -102,7 +94,8 @@ class Explorer:
             self.slack = self.loosest = np.broadcast_to(tolerance, finite.shape)
         self.units = np.where(spread > 0, spread, 1)
         widened = (self.bounds + self.loosest * [[-1], [1]]).astype(x.dtype)
-        self.least = np.asarray(_least_complexities(self.given, widened), float)
+        self.least = least_complexities(self.given, widened).astype(float)
+        self._stepper = Stepper(self.given, settings, np.asarray(self.delta, x.dtype))
         self.reached = dict.fromkeys(self._holding(self.root), self.root)
         self.attempts: list[list[Attempt]] = [[] for _ in states]
         self.untried: list[list[tuple[list[Node], np.ndarray | None]]] = [[] for _ in states]
@@ -227,20 +220,14 @@ class Explorer:
 
     def _solve(self, steps: list[tuple]) -> list[Attempt]:
         """Each step is a parent, the bounds to aim at and perhaps bounds to stay in."""
-        attempts, delta = [], np.asarray(self.delta, self.root.x.dtype)
-        for first in range(0, len(steps), _LANES):
-            batch = steps[first : first + _LANES]
-            rows = [(parent.x, *rest) for parent, *rest in batch]
-            columns = zip(*rows, *[rows[0]] * (_LANES - len(rows)), strict=True)
-            arrays = [np.array(column, self.root.x.dtype) for column in columns]
-            used = np.arange(_LANES) < len(batch)
-            found = _steps(self.given, self.settings, delta, used, *arrays)
-            results = zip(batch, *map(np.asarray, found), strict=False)
-            for (parent, *_), x, moments, deviations, values, before, status in results:
-                divergence = math.nan if status >= Status.INFEASIBLE else max(float(values[1]), 0)
-                node = Node(x, moments, deviations, parent, divergence)
-                before = math.inf if math.isnan(before) else float(before)
-                attempts.append(Attempt(node, before, float(values[0]), Status(status)))
+        attempts = []
+        for (parent, *_), step in zip(
+            steps, self._stepper([(p.x, *rest) for p, *rest in steps]), strict=True
+        ):
+            divergence = math.nan if step.status >= Status.INFEASIBLE else max(step.divergence, 0)
+            node = Node(step.x, step.moments, step.deviations, parent, divergence)
+            before = math.inf if math.isnan(step.before) else step.before
+            attempts.append(Attempt(node, before, step.after, step.status))
         self.solves += len(steps)
         return attempts
 
@@ -254,37 +241,3 @@ def nonnegative(name: str, value: ArrayLike, *shapes: tuple[int, ...], high: flo
 
 def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
     return bounds + np.minimum(margin, (bounds[1] - bounds[0]) / 4) * [[1], [-1]]
-
-
-@jit
-def _describe(given: TracedFamily) -> tuple[ArrayLike, ...]:
-    family, n_features = Family(given), given.n_features
-    model, _, scale, *_ = family.experiences_at(family.origin).standardized()
-    _, mean, covariance = model.cumulants(jnp.zeros(n_features, family.origin.dtype))
-    spread = scale * jnp.sqrt(jnp.maximum(jnp.diagonal(covariance), 0))
-    signs = jnp.kron(jnp.eye(n_features, dtype=mean.dtype), jnp.array([[1], [-1]], mean.dtype))
-    one_sided = (jax.lax.map(model.log_partition, 1e18 * signs) <= 1).reshape(-1, 2).any(1)
-    return *_point(family, family.origin), spread, family.offset, one_sided, family.valid()
-
-
-@jit
-def _least_complexities(given: TracedFamily, bounds: ArrayLike) -> Array:
-    family = Family(given)
-    return jax.lax.map(lambda pair: least_complexity(family, TelicState(*pair)), bounds)
-
-
-def _point(family: Family, x: Array) -> tuple[Array, Array, Array]:
-    moments, jacobian = family.sensitivities(x)
-    sizes = jnp.maximum(jnp.abs(finite(x)) / 8, 1)
-    return x, family.to_user(moments), family.scale * matmul(jnp.abs(jacobian), sizes)
-
-
-@jit
-def _steps(given: TracedFamily, settings: Settings, delta: ArrayLike, *lanes: ArrayLike) -> tuple:
-    def step(used: Array, origin: Array, aim: Array, home: Array | None = None) -> tuple:
-        family, within = Family(given, origin), None if home is None else TelicState(*home)
-        outcome = spend(family, TelicState(*aim), jnp.asarray(delta), settings.only_if(used), within)
-        x, values = outcome.state.point[:2]
-        return *_point(family, x), values, outcome.state.initial, outcome.status
-
-    return jax.lax.map(lambda lane: step(*lane), lanes, batch_size=batch_size(_LANES))

@@ -14,7 +14,7 @@ from telicjax.numerics.implicit import detach
 from telicjax.numerics.linear.dense import matmul
 from telicjax.numerics.parameters import as_parameters, flatten
 from telicjax.telic.control.solver.fisher import Measured, count_probes, measure
-from telicjax.telic.control.solver.softening import Line, scaled, tables_of, trace_lines
+from telicjax.telic.control.solver.softening import Line, saturation, scaled, tables_of, trace_lines
 from telicjax.telic.experiences.base import AbstractExperiences, precision_of
 from telicjax.telic.goals import Goal, as_experiences
 from telicjax.telic.projection.project import telic_distance
@@ -26,13 +26,19 @@ type ExperiencesOf = Callable[[PyTree], PyTree]
 
 
 class TracedFamily(eqx.Module):
-    """A user's policy family as compiled searches take it. `methods` tells a user's own kinds apart."""
+    """A user's policy family as compiled searches take it.
+
+    Attributes:
+        methods: tells a user's own kinds apart.
+        thorough: whether searches compile their fallbacks. If not, they fail where they would need one.
+    """
 
     experiences_of: ExperiencesOf
     policy: PyTree
     n_features: int = eqx.field(static=True)
     per_step: bool = eqx.field(static=True)
     methods: Hashable = eqx.field(static=True)
+    thorough: bool = eqx.field(static=True, default=True)
 
 
 def trace_family(experiences_of: ExperiencesOf, policy: PyTree, goal: Target, per_step: bool) -> TracedFamily:
@@ -86,6 +92,7 @@ class Family(eqx.Module):
     softness: Float[Array, ""]
     horizon: int = eqx.field(static=True)
     probes: int = eqx.field(static=True)
+    thorough: bool = eqx.field(static=True)
 
     def __init__(self, given: TracedFamily, origin: Array | None = None) -> None:
         default, rebuild = flatten(given.policy)
@@ -96,10 +103,17 @@ class Family(eqx.Module):
         experiences = self.experiences_at(origin)
         zeros = jnp.zeros(given.n_features, precision_of(experiences))
         self.offset, self.scale = (zeros + unit for unit in detach(detach(experiences).standardized()[1:3]))
-        self.lines, self.gap = trace_lines(self.experiences_at, origin)
+        self.thorough = given.thorough
+        self.lines, self.gap = self._lines_at(origin)
         self.softness = jnp.ones((), origin.dtype)
         self.horizon = _horizon(experiences) if given.per_step else 1
         self.probes = count_probes(given.policy)
+
+    def around(self, origin: Array) -> "Family":
+        """The family with another origin, in the same units."""
+        lines, gap = self._lines_at(origin)
+        leaves = (origin, gap, *jax.tree.leaves(lines))
+        return eqx.tree_at(lambda f: (f.origin, f.gap, *jax.tree.leaves(f.lines)), self, leaves)
 
     def softened(self, share: Array) -> "Family":
         """The family whose origin has this share of the parameters."""
@@ -108,11 +122,12 @@ class Family(eqx.Module):
     def complexity(self, x: Array, other: ArrayLike = 0.0, from_origin: ArrayLike = True) -> Float[Array, ""]:
         """`KL(P_x || P_origin)`, or from another vector."""
         theirs = self.experiences_at(jnp.where(from_origin, self.origin, other))
-        tables = [
-            jnp.where(from_origin, line.fill(table, self.softness), table)
-            for line, table in zip(self.lines, tables_of(theirs), strict=True)
-        ]
-        theirs = eqx.tree_at(tables_of, theirs, tables)
+        if self.lines:
+            tables = [
+                jnp.where(from_origin, line.fill(table, self.softness), table)
+                for line, table in zip(self.lines, tables_of(theirs), strict=True)
+            ]
+            theirs = eqx.tree_at(tables_of, theirs, tables)
         return (self.experiences_at(x).divergence(theirs) / self.horizon).astype(x.dtype)
 
     def moments(self, x: Array) -> Float[Array, " K"]:
@@ -152,6 +167,11 @@ class Family(eqx.Module):
     def valid(self) -> Valid:
         """Whether the origin's experiences pass their checks."""
         return self.experiences_at(self.origin).valid()
+
+    def _lines_at(self, origin: Array) -> tuple[list[Line], Array]:
+        if self.thorough:
+            return trace_lines(self.experiences_at, origin)
+        return [], saturation(self.experiences_at, origin)
 
 
 def _horizon(experiences: PyTree) -> int:

@@ -14,7 +14,7 @@ from telicjax.numerics.linear.dense import matmul, solve_dense
 from telicjax.numerics.linear.krylov import solve_symmetric
 from telicjax.numerics.loop import Outcome
 from telicjax.numerics.settings import Settings
-from telicjax.numerics.sqp.model import Search
+from telicjax.numerics.sqp.model import Minimum
 from telicjax.telic.control.solver.family import Family, Target
 
 _DIRECT_SIZE = 48
@@ -38,7 +38,7 @@ class Program(NamedTuple):
 
 
 def differentiable(
-    program: Program, outcome: Outcome[Search], moments: Array, settings: Settings
+    program: Program, outcome: Outcome[Minimum], moments: Array, settings: Settings
 ) -> tuple[Array, ...]:
     """The objective, `x`, multipliers, complexity and moments, with derivatives in the program.
 

@@ -14,6 +14,9 @@ from telicjax.numerics.parameters import finite
 from telicjax.policies.tabular import TabularPolicy
 from telicjax.telic.experiences.finite import FiniteExperiences
 
+SATURATED = 8.0
+"""In nats: the gap between log-probabilities above which a search also starts from a softer policy."""
+
 
 class Line(NamedTuple):
     """Log-probabilities that are `start + scale * slope`, up to a constant, in the rows where it `holds`."""
@@ -36,14 +39,27 @@ def tables_of(experiences: PyTree) -> list[Array]:
     return [n.logits if isinstance(n, TabularPolicy) else n.log_probs for n in nodes if isinstance(n, kinds)]
 
 
+def saturation(experiences_at: Callable, origin: Array) -> Array:
+    """The gap of `trace_lines` without the lines, and so infinite where a probability was rounded to 0."""
+    experiences_at, origin = detach((experiences_at, origin))
+    size, step = _size_and_step(origin)
+    if not (tables := tables_of(experiences_at(origin))):
+        return size
+    gaps = []
+    for table, softer in zip(tables, tables_of(experiences_at(scaled(origin, step))), strict=True):
+        present = jnp.isfinite(softer)
+        moved = log_normalize(table) - log_normalize(jnp.where(present, softer, -jnp.inf))
+        gaps.append(jnp.max(jnp.where(present, jnp.abs(moved), 0)))
+    return jnp.stack(gaps).max().astype(origin.dtype)
+
+
 def trace_lines(experiences_at: Callable, origin: Array) -> tuple[list[Line], Array]:
     """How each table depends on the scale of the parameters, and the most that scaling moves an entry.
 
     A softmax rounds rare actions to 0 before any logarithm is taken. Its log-odds are linear in the scale, so
     they can be read where nothing is rare.
     """
-    size = jnp.max(jnp.abs(finite(jax.lax.stop_gradient(origin))))
-    step, tables = 2 / jnp.maximum(size, 32), tables_of(experiences_at(origin))
+    (size, step), tables = _size_and_step(origin), tables_of(experiences_at(origin))
     if not tables:
         return [], size
     # The family may be undefined at other scales, and must not then put NaN in the derivatives.
@@ -66,6 +82,12 @@ def trace_lines(experiences_at: Callable, origin: Array) -> tuple[list[Line], Ar
         moved = jnp.abs(log_normalize(lines[-1].fill(table, jnp.ones_like(step))) - first)
         gaps.append(jnp.max(jnp.where(present & jnp.isfinite(moved), moved, 0)))
     return lines, jax.lax.stop_gradient(jnp.stack(gaps).max().astype(origin.dtype))
+
+
+def _size_and_step(origin: Array) -> tuple[Array, Array]:
+    """The largest parameter, and a scale at which nothing is rare."""
+    size = jnp.max(jnp.abs(finite(jax.lax.stop_gradient(origin))))
+    return size, 2 / jnp.maximum(size, 32)
 
 
 def scaled(x: Array, scale: Array) -> Array:
