@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from telicjax.core.checks import require_count
+from telicjax.core.checks import as_float, require_count
 from telicjax.core.status import Status
 from telicjax.telic.control.reachability import Finding, Reachability, Reason, finding_for, summarize
 from telicjax.telic.control.solver.explorer import Explorer, Node, nonnegative
@@ -109,10 +110,19 @@ def make_controllable(
     findings = []
     for i in range(len(explorer.states)):
         leading = [
-            Finding(TelicState(*(node.moments + margin).astype(node.x.dtype)), node, inserted=True)
+            Finding(
+                _state_like(explorer.states[i], (node.moments + margin).astype(node.x.dtype)),
+                node,
+                inserted=True,
+            )
             for node, target in splits.items()
             if target == i and node in needed
         ]
         leading.append(finding_for(explorer, i, Reason.NO_PROGRESS if i in stuck else Reason.SPLIT_LIMIT))
         findings += leading[::-1] if i < home else leading
     return summarize(explorer, findings, _UNCONTROLLABLE)
+
+
+def _state_like(state: TelicState, bounds: np.ndarray) -> TelicState:
+    """A state with bounds that need no checks, which would take longer than the step that found them."""
+    return jax.tree.structure(state).unflatten(map(as_float, bounds))

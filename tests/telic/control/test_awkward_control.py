@@ -123,3 +123,12 @@ def test_the_most_demanding_goal_keeps_its_budget_in_any_units(dtype, cases):
     cost = along(solution, 0, top - gaps * np.exp(found.goal.astype(float)))[1]
     right = (cost <= budgets * (1 + 1e-4) + 1e-6) & (cost >= 0.997 * budgets - 1e-6) & (found.cost <= budgets)
     judge(found.status, right, kind=kinds, cost=cost, budget=budgets, steps=found.steps, goal=found.goal)
+
+
+@pytest.mark.long
+def test_a_state_in_reach_takes_one_step_though_a_rare_outlier_hides_the_miss(dtype):
+    logits = np.array([-0.2503287, -1.2847799, -0.44067302, 1.2569975, -1.4418058], dtype)
+    features = np.array([-2.6800963e-03, 2.8230827e-09, -1.5354799e-09, 2.2870634e-09, -1.5232556e-09], dtype)
+    family, state = functools.partial(outcomes, features), tx.TelicState(1.8248599e-09)
+    found = tx.reachable_states(family, logits, [state], delta=0.2)  # the nearest policy costs 0.166
+    assert found.controllable and divergence(found.chains[0][1], logits) <= 0.2

@@ -8,7 +8,8 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit, rel_entr
 
 import telicjax as tx
-from telicjax.telic.control.solver import explorer
+from telicjax.core import widths
+from telicjax.telic.control.solver import steps
 
 CENTRES = [0.2568664, 0.46482323, 0.68645574, 0.87722297]
 TARGET = [tx.TelicState(0.9, 1.0)]
@@ -96,7 +97,7 @@ def test_reachability_of_random_intervals_matches_the_exact_answer(seed):
 def test_bins_are_made_controllable_in_both_directions_without_recompiling(monkeypatch):
     states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.51, 0.54), tx.TelicState(0.9, 0.9)]
     tx.make_controllable(coin, 0.0, TARGET, delta=0.2, epsilon=0.01)
-    monkeypatch.setattr(explorer, "Family", None)  # which any new compilation would call
+    monkeypatch.setattr(steps, "Family", None)  # which any new compilation would call
     result = tx.make_controllable(coin, 0.1, states, delta=0.005, epsilon=0.01)
     assert result.controllable and sum(result.inserted) > 15
     assert np.all(np.diff([state.lower[0] for state in result.states]) > 0)
@@ -104,15 +105,13 @@ def test_bins_are_made_controllable_in_both_directions_without_recompiling(monke
 
 
 @pytest.mark.long
-def test_lanes_run_side_by_side_as_on_an_accelerator_find_the_same_chains(monkeypatch):
+def test_lanes_run_side_by_side_as_on_an_accelerator_find_the_same_chains():
     states = [tx.TelicState(0.0, 0.05), tx.TelicState(0.2, 0.24), tx.TelicState(0.9, 1), tx.TelicState(2, 3)]
-    asked = []
-    monkeypatch.setattr(explorer, "_batch_size", lambda: asked.append(None) or 8)
-    # A function that differs in what it does, since the same one would reuse an earlier compilation.
-    result = tx.make_controllable(lambda x: coin(x + 0), logit(0.1), states, delta=0.1, epsilon=0.02)
-    assert asked and result.reasons[-1] == tx.Reason.INFEASIBLE and all(result.reachable[:-1])
-    monkeypatch.undo()
-    in_turn = tx.make_controllable(coin, logit(0.1), states, delta=0.1, epsilon=0.02)
+    with widths.forced(wide=True):
+        result = tx.make_controllable(coin, logit(0.1), states, delta=0.1, epsilon=0.02)
+    assert result.reasons[-1] == tx.Reason.INFEASIBLE and all(result.reachable[:-1])
+    with widths.forced(wide=False):
+        in_turn = tx.make_controllable(coin, logit(0.1), states, delta=0.1, epsilon=0.02)
     assert result.inserted == in_turn.inserted
     np.testing.assert_allclose(*(np.concatenate(r.chains[:-1]) for r in (result, in_turn)), atol=1e-6)
     recheck(result, 0.1)

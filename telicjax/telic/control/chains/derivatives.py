@@ -74,7 +74,7 @@ class Problem(NamedTuple):
 
 
 def retrace(shifts: Float[Array, "links K"], problem: Problem) -> tuple[Array, Array, Array]:
-    """The policies, moments and costs, with their derivatives in `shifts`, which are 0, along `directions`."""
+    """The policies, moments and costs, with derivatives in `shifts` along the directions, which are 0."""
     family, state, chain = problem
     point, multipliers = chain.links.state[:2]
     lower, upper = bounds_of(family, state)[:2]

@@ -38,7 +38,7 @@ def space_evenly(
 ) -> Float[Array, "links N"]:
     """Policies at equal divergences on the broken line from the origin through the knots up to `count`.
 
-    No step counts for more than `ceiling`. A gradient could not do this, as it vanishes on saturated policies.
+    No step counts for more than `ceiling`. No gradient could do this: it vanishes on saturated policies.
     """
     origin, index = family.origin[None], jnp.arange(len(knots), dtype=knots.dtype)
     legs = jnp.diff(finite(knots - origin), axis=0, prepend=0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,11 +14,12 @@ from telicjax.core.status import Status
 from telicjax.numerics.settings import Settings
 from telicjax.telic.control.solver.bound import least_complexities
 from telicjax.telic.control.solver.family import ExperiencesOf, trace_family
-from telicjax.telic.control.solver.steps import Stepper, describe
+from telicjax.telic.control.solver.steps import Stepper, describe, into, toward
 from telicjax.telic.representation import Representation, require_states
 from telicjax.telic.state import TelicState
 
 MAX_SEARCHED_STATES = 1000
+_INWARD = np.array([[1.0], [-1.0]])
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,9 +95,12 @@ class Explorer:
             tolerance = nonnegative("tolerance", tolerance, (), states[0].lower.shape)
             self.slack = self.loosest = np.broadcast_to(tolerance, finite.shape)
         self.units = np.where(spread > 0, spread, 1)
-        widened = (self.bounds + self.loosest * [[-1], [1]]).astype(x.dtype)
+        widened = (self.bounds - self.loosest * _INWARD).astype(x.dtype)
         self.least = least_complexities(self.given, widened).astype(float)
-        self._stepper = Stepper(self.given, settings, np.asarray(self.delta, x.dtype))
+        self._toward, self._into = (
+            Stepper(search, self.given, settings, np.asarray(self.delta, x.dtype))
+            for search in (toward, into)
+        )
         self.reached = dict.fromkeys(self._holding(self.root), self.root)
         self.attempts: list[list[Attempt]] = [[] for _ in states]
         self.untried: list[list[tuple[list[Node], np.ndarray | None]]] = [[] for _ in states]
@@ -124,7 +129,7 @@ class Explorer:
 
     def nearest(self, target: int) -> Attempt:
         """The attempt on a target that began nearest to it."""
-        return min(self.attempts[target], key=lambda attempt: attempt.before)
+        return min(self.attempts[target], key=operator.attrgetter("before"))
 
     def explore(self) -> None:
         """Step toward every open state from the nearest state not yet tried, until none is left."""
@@ -132,7 +137,8 @@ class Explorer:
             jobs = []
             for target in targets:
                 pairs = [(i, node) for i, (nodes, _) in enumerate(self.untried[target]) for node in nodes]
-                place, node = pairs[np.argmin(self._gaps([node for _, node in pairs], target))]
+                nodes = [node for _, node in pairs]
+                place, node = pairs[self._gaps(nodes, target).argmin() if len(nodes) > 1 else 0]
                 jobs.append((target, node, self.untried[target].pop(place)[1]))
             self._attempt(jobs)
 
@@ -171,8 +177,8 @@ class Explorer:
 
     def _holding(self, node: Node) -> list[int]:
         slack = np.minimum(self.loosest, self.slack + self.relative * node.deviations)
-        lower, upper = np.moveaxis(self.bounds + slack * [[-1], [1]], 1, 0)
-        return np.flatnonzero(np.all((lower <= node.moments) & (node.moments <= upper), 1)).tolist()
+        inside = (self.bounds - node.moments) * _INWARD <= slack
+        return inside.all((1, 2)).nonzero()[0].tolist()
 
     def _aim(self, target: int, node: Node | None = None, home: np.ndarray | None = None) -> np.ndarray:
         """The target's bounds, drawn in past rounding error and any overlap with the state being left."""
@@ -194,8 +200,7 @@ class Explorer:
         exact = self._solve([(jobs[i][1], self.bounds[jobs[i][0]]) for i in again])
         for i, attempt in zip(again, exact, strict=True):
             attempts[i] = attempt
-        for depth in 4, 32:
-            self._deepen(jobs, attempts, depth)
+        self._mend(jobs, attempts)
         entered: dict[int, list[Node]] = {}
         for (target, _, _), attempt in zip(jobs, attempts, strict=True):
             self.attempts[target].append(attempt)
@@ -206,24 +211,28 @@ class Explorer:
         for state, nodes in entered.items():
             self.add(nodes, self.bounds[state])
 
-    def _deepen(self, jobs: list[_Job], attempts: list[Attempt], depth: float) -> None:
-        """Aim further in where a step just missed: behind an outlier, a miss has no measurable distance."""
-        steps = {}
-        for i, (target, parent, home) in enumerate(jobs):
-            node, _, distance, _ = attempts[i]
-            if distance < 100 * self.eps and target not in self._holding(node):
-                miss = np.abs(node.moments - np.clip(node.moments, *self.bounds[target]))
-                steps[i] = parent, _inset(self._aim(target, parent, home), depth * miss)
-        for i, attempt in zip(steps, self._solve(list(steps.values())), strict=True):
-            if jobs[i][0] in self._entered(attempt.node):
-                attempts[i] = attempts[i]._replace(node=attempt.node)
+    def _mend(self, jobs: list[_Job], attempts: list[Attempt]) -> None:
+        """Try again where a step missed by no measurable distance, as one does that keeps a rare outlier.
 
-    def _solve(self, steps: list[tuple]) -> list[Attempt]:
+        Aiming further in mends a small miss. Otherwise the nearest policy in the state may be in reach.
+        """
+        missed = [i for i, attempt in enumerate(attempts) if attempt.after < 100 * self.eps]
+        for stepper, depth in (self._toward, 4), (self._into, 0):
+            if not (missed := [i for i in missed if jobs[i][0] not in self._holding(attempts[i].node)]):
+                return
+            steps = []
+            for i in missed:
+                (target, parent, home), moments = jobs[i], attempts[i].node.moments
+                miss = np.abs(moments - np.clip(moments, *self.bounds[target]))
+                steps.append((parent, _inset(self._aim(target, parent, home), depth * miss)))
+            for i, attempt in zip(missed, self._solve(steps, stepper), strict=True):
+                if jobs[i][0] in self._entered(attempt.node):
+                    attempts[i] = attempts[i]._replace(node=attempt.node)
+
+    def _solve(self, steps: list[tuple], stepper: Stepper | None = None) -> list[Attempt]:
         """Each step is a parent, the bounds to aim at and perhaps bounds to stay in."""
-        attempts = []
-        for (parent, *_), step in zip(
-            steps, self._stepper([(p.x, *rest) for p, *rest in steps]), strict=True
-        ):
+        attempts, found = [], (stepper or self._toward)([(parent.x, *rest) for parent, *rest in steps])
+        for (parent, *_), step in zip(steps, found, strict=True):
             divergence = math.nan if step.status >= Status.INFEASIBLE else max(step.divergence, 0)
             node = Node(step.x, step.moments, step.deviations, parent, divergence)
             before = math.inf if math.isnan(step.before) else step.before
@@ -240,4 +249,4 @@ def nonnegative(name: str, value: ArrayLike, *shapes: tuple[int, ...], high: flo
 
 
 def _inset(bounds: np.ndarray, margin: np.ndarray) -> np.ndarray:
-    return bounds + np.minimum(margin, (bounds[1] - bounds[0]) / 4) * [[1], [-1]]
+    return bounds + np.minimum(margin, (bounds[1] - bounds[0]) / 4) * _INWARD
