@@ -148,5 +148,5 @@ def test_each_policy_is_the_nearest_at_its_waypoint_where_the_chain_is_no_line()
     for i, lower in enumerate([*found.centres[:, 0], 0.6]):
         nearest = tx.nearest_policy(ends, policy, tx.TelicState(lower), per_step=True)
         policy = nearest.policy
-        assert nearest.complexity == pytest.approx(found.largest_step, rel=1e-3)
-        assert policy.mean == pytest.approx(found.policies.mean[i], abs=1e-5)
+        assert nearest.complexity == pytest.approx(float(found.largest_step), rel=1e-3)
+        assert policy.mean == pytest.approx(float(found.policies.mean[i]), abs=1e-5)

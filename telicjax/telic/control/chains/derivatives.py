@@ -13,6 +13,7 @@ from telicjax.core.logspace import safe_divide
 from telicjax.numerics.implicit import Rule, detach, implicit
 from telicjax.numerics.linear.dense import einsum, matmul, solve_dense
 from telicjax.numerics.loop import Outcome
+from telicjax.numerics.parameters import finite
 from telicjax.numerics.settings import Settings
 from telicjax.numerics.sqp.model import Minimum
 from telicjax.telic.control.solver.family import Family
@@ -112,7 +113,8 @@ def with_derivatives(
         for rule, value in zip(rules, (one, (point.x, point.values[:, 1:])), strict=True)
     )
     # The steps of the best chain stay equal.
-    return *parts, chain.costs + chain.costs.max() * (largest - 1)
+    costs = finite(chain.costs)
+    return *parts, costs + costs.max() * (largest - 1)
 
 
 def _equal_steps(solution: tuple[Array], problem: Problem) -> tuple[Array]:
