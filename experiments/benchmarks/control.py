@@ -105,11 +105,16 @@ def design():
         "most demanding goal, 64 budgets", "vmap", ours, SLSQP, theirs, agreement(ours.result, theirs.result)
     )
 
-    ours = measure(lambda: tx.place_waypoints(coin, float(logit(0.1)), tx.TelicState(0.9), 4).largest_step)
-    theirs = measure(baselines.coin_waypoints, 0.1, 0.9, 4)
-    yield Row(
-        "4 waypoints for one choice", "eager", ours, SLSQP, theirs, agreement(ours.result, theirs.result)
-    )
+
+def waypoints():
+    def largest(target):
+        return tx.place_waypoints(coin, float(logit(0.1)), tx.TelicState(target), 4).largest_step
+
+    job, theirs = "4 waypoints for one choice", measure(baselines.coin_waypoints, 0.1, 0.9, 4)
+    for interface, function in (("eager", largest), ("jit", jax.jit(largest))):
+        ours = measure(function, 0.9)
+        yield Row(job, interface, ours, SLSQP, theirs, agreement(ours.result, theirs.result))
+    yield Row(job, "jit, grad", measure(jax.jit(jax.grad(largest)), 0.9))
 
 
 JOBS = {
@@ -117,5 +122,6 @@ JOBS = {
     "table": table,
     "controllability": controllability,
     "design": design,
+    "waypoints": waypoints,
     "scale_table": lambda: table(6, 6, 200, ("L-BFGS",)),
 }

@@ -1,4 +1,4 @@
-"""Waypoints placed by gradient, against the same number of states inserted by Algorithm 1."""
+"""Waypoints that share the way evenly, against the same number of states inserted by Algorithm 1."""
 
 from typing import Annotated
 
