@@ -54,7 +54,7 @@ def blank_bending(chain: Chain, optimizer: Optimizer | None) -> Bending:
         jnp.arange(1, len(costs) + 1, dtype=costs.dtype),
     )
     string = jnp.minimum(index[:, None], index[None]) * jnp.outer(chain.movable, chain.movable)
-    inverse = jnp.kron(string * (chain.count + 1) / 2, jnp.eye(directions.shape[1], dtype=costs.dtype))
+    inverse = jnp.kron(string * (chain.waypoints + 1) / 2, jnp.eye(directions.shape[1], dtype=costs.dtype))
     move, slopes = jnp.zeros_like(inverse[0]), jnp.zeros((len(costs), len(inverse)), costs.dtype)
     curvature, gain = WholeInverse(inverse, jnp.asarray(False)), jnp.full_like(costs[0], jnp.inf)
     memory = None if optimizer is None else optimizer.init(move)
@@ -71,7 +71,7 @@ def bend(old: Bending, problem: Problem, optimizer: Optimizer | None) -> tuple[B
     rise = matmul(old.weights, chain.costs - old.costs) / chain.unit
     noise = 1e-5 + 8 * jnp.finfo(costs.dtype).eps / chain.unit
     lower = (rise <= noise) | (optimizer is not None)
-    kept = jnp.isfinite(slopes).all() & (first | (lower & (unevenness(chain.costs, chain.count) < 0.6)))
+    kept = jnp.isfinite(slopes).all() & (first | (lower & (unevenness(chain.costs, chain.waypoints) < 0.6)))
 
     change = matmul(old.weights, slopes - old.slopes)
     convex = matmul(old.move, change) > 0.01 * jnp.linalg.norm(old.move) * jnp.linalg.norm(change)
@@ -90,7 +90,7 @@ def bend(old: Bending, problem: Problem, optimizer: Optimizer | None) -> tuple[B
 
         def model(parameters: Array) -> Array:
             away = parameters - old.travelled
-            return value + matmul(away, gradient) + matmul(away, away) / (chain.count + 1)
+            return value + matmul(away, gradient) + matmul(away, away) / (chain.waypoints + 1)
 
         travelled, memory = optimizer.step(travelled, memory, value, gradient, model)
         move = travelled - old.travelled

@@ -3,6 +3,7 @@
 Each link has the implicit derivatives of `nearest_policy`, so nothing here runs a search.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -23,14 +24,14 @@ from telicjax.telic.state import TelicState
 
 
 class Chain(NamedTuple):
-    """Links to `count` waypoints, then the link to the target, then blank ones.
+    """Links to this many `waypoints`, then the link to the target, then blank ones.
 
     Attributes:
         weights: each step's multiplier in the least largest step. One feature needs none.
     """
 
     links: Outcome[Minimum]
-    count: Int[Array, ""]
+    waypoints: Int[Array, ""]
     weights: Float[Array, " links"]
 
     @property
@@ -45,12 +46,12 @@ class Chain(NamedTuple):
 
     @property
     def used(self) -> Bool[Array, " links"]:
-        return jnp.arange(len(self.weights)) <= self.count
+        return jnp.arange(len(self.weights)) <= self.waypoints
 
     @property
     def movable(self) -> Bool[Array, " links"]:
         """Whether each link ends at a waypoint."""
-        return jnp.arange(len(self.weights)) < self.count
+        return jnp.arange(len(self.weights)) < self.waypoints
 
     def directions(self) -> Float[Array, "links K N"]:
         """Natural gradients of each waypoint's moments, orthogonal in its metric and one step long.
@@ -105,13 +106,13 @@ def with_derivatives(
     chain, problem = outcome.state, Problem(family, state, detach(outcome.state))
     point, one = chain.links.state.point, jnp.ones_like(chain.unit)
     shifts = jnp.zeros_like(point.values[:, 1:])
-    rules, solution = _SEVERAL, (shifts, one, chain.weights)
+    attach = functools.partial(implicit, args=problem, status=outcome.status, on_failure=settings.on_failure)
+    parts = point.x, point.values[:, 1:]
     if len(state.lower) == 1:
-        rules, solution = _ONE, (jnp.where(chain.movable[:, None], shifts, one),)
-    largest, parts = (
-        implicit(rule, value, solution, problem, status=outcome.status, on_failure=settings.on_failure)
-        for rule, value in zip(rules, (one, (point.x, point.values[:, 1:])), strict=True)
-    )
+        largest, parts = attach(_LEVEL, (one, parts), (jnp.where(chain.movable[:, None], shifts, one),))
+    else:
+        solution = shifts, one, chain.weights
+        largest, parts = attach(_LARGEST, one, solution), attach(_PARTS, parts, solution)
     # The steps of the best chain stay equal.
     costs = finite(chain.costs)
     return *parts, costs + costs.max() * (largest - 1)
@@ -125,7 +126,7 @@ def _equal_steps(solution: tuple[Array], problem: Problem) -> tuple[Array]:
 
 
 def _common_step(solution: tuple[Array], problem: Problem) -> Array:
-    return solution[0][problem.chain.count, 0]
+    return solution[0][problem.chain.waypoints, 0]
 
 
 def _lagrangian(solution: tuple[Array, Array, Array], problem: Problem) -> Array:
@@ -137,8 +138,6 @@ def _parts(solution: tuple[Array, ...], problem: Problem) -> tuple[Array, Array]
     return retrace(jnp.where(problem.chain.movable[:, None], solution[0], 0), problem)[:2]
 
 
-_ONE = Rule(_equal_steps, solve_dense, _common_step), Rule(_equal_steps, solve_dense, _parts)
-_SEVERAL = (
-    Rule(jax.grad(_lagrangian), solve_dense, _lagrangian, stationary=True),
-    Rule(jax.grad(_lagrangian), solve_dense, _parts),
-)
+_LEVEL = Rule(_equal_steps, solve_dense, lambda *given: (_common_step(*given), _parts(*given)))
+_LARGEST = Rule(jax.grad(_lagrangian), solve_dense, _lagrangian, stationary=True)
+_PARTS = Rule(jax.grad(_lagrangian), solve_dense, _parts)

@@ -62,10 +62,13 @@ class Stepper:
         if not (self._thorough or settled(found[:, -1])):
             self._prepare(self._given)
             return self(steps)
-        return [
-            Step(row[:size], *row[size:-4].reshape(2, features), *row[-4:-1].tolist(), Status(int(row[-1])))
-            for row in found
-        ]
+        x, moments, deviations = (
+            found[:, :size],
+            found[:, size : size + features],
+            found[:, size + features : -4],
+        )
+        after, divergences, before, codes = found[:, -4:].T.tolist()
+        return list(map(Step, x, moments, deviations, after, divergences, before, map(Status, codes)))
 
     def _prepare(self, given: TracedFamily) -> Callable:
         arrays, rest = eqx.partition((given, *self._limits), eqx.is_array)
