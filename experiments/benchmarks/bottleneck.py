@@ -133,8 +133,11 @@ def multivariate():
 
     for name, joint in tables().items():
         ours, theirs = measure(lagrangian, joint, KEY), measure(peers.parallel_lagrangian, joint, 4, 10.0)
-        wins = sum(lagrangian(joint, key) <= theirs.result for key in jax.random.split(KEY, TRIALS))
-        note = f"Lagrangian {ours.result:.3f}; its {theirs.result:.3f}; {wins} of {TRIALS} keys are no worse"
+        own = np.median([lagrangian(joint, key) for key in jax.random.split(KEY, 7)])
+        its = np.median([peers.parallel_lagrangian(joint, 4, 10.0, seed) for seed in range(7)])
+        note = (
+            f"Lagrangian {ours.result:.3f}, its {theirs.result:.3f}; medians of 7 seeds {own:.3f}, {its:.3f}"
+        )
         job = f"parallel bottleneck, {name} 256 × 64 into 4 × 4"
         yield Row(job, "eager", ours, "NumPy, 16 starts", theirs, note)
 

@@ -45,10 +45,10 @@ def dit_first_step(joint, beta):
     return blahut_arimoto_ib(joint, beta, max_iters=1, restarts=1)[0].rate
 
 
-def parallel_lagrangian(joint, size, beta, restarts=16):
+def parallel_lagrangian(joint, size, beta, seed=0, restarts=16):
     """The parallel bottleneck's self-consistent updates, vectorized over random starts."""
     mass = joint.sum(1)
-    encoders = list(np.random.default_rng(0).dirichlet(np.full(size, 0.3), (2, restarts, len(joint))))
+    encoders = list(np.random.default_rng(seed).dirichlet(np.full(size, 0.3), (2, restarts, len(joint))))
     for _ in range(10_000):
         before = encoders[0]
         for _ in range(2):

@@ -20,7 +20,7 @@ from telicjax.core.arrays import gather
 from telicjax.numerics.loop import Outcome
 from telicjax.numerics.settings import Settings
 
-_RUNGS, _GENERATIONS = 2, 18
+_RUNGS, _GENERATIONS = 2, 14
 _MOST_UPDATES = 30
 # A generation is judged once an update gains less than this share of the Lagrangian.
 _PRECISION = 5e-4
