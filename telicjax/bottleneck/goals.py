@@ -14,7 +14,7 @@ from telicjax.bottleneck.sampled import require_room, sample_table
 from telicjax.bottleneck.solver.annealing import solve_soft
 from telicjax.bottleneck.solver.derivatives import read
 from telicjax.bottleneck.solver.hard import find_partition
-from telicjax.bottleneck.solver.source import Source, as_joint, table_information
+from telicjax.bottleneck.solver.source import Source, as_joint, floored, information
 from telicjax.core.checks import (
     Valid,
     is_traced,
@@ -24,7 +24,6 @@ from telicjax.core.checks import (
     require_shape,
     require_within,
 )
-from telicjax.core.logspace import log_normalize
 from telicjax.core.sharding import auto_sharded, jit
 from telicjax.numerics.implicit import OnFailure, detach
 from telicjax.numerics.settings import Settings
@@ -176,9 +175,11 @@ def _acts(logits: Array, legal: Array) -> Array:
 
 def _source(goals: _Goals, settings: Settings) -> tuple[Source, Settings]:
     logits, weights, legal, synergy = goals
-    settings = settings.only_if(jnp.all(weights >= 0) & (weights.sum() > 0) & (weights.sum() < jnp.inf))
-    logits = jnp.where(settings.valid, logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), 0)
-    joint = weights[..., None] * jnp.exp(log_normalize(jnp.where(legal[None], logits, -jnp.inf)))
+    settings = settings.only_if((weights.min() >= 0) & (weights.sum() > 0) & (weights.sum() < jnp.inf))
+    logits = jnp.where(legal[None], logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), -jnp.inf)
+    logits = jnp.where(settings.valid, logits, 0)
+    odds = jnp.exp(logits - detach(jnp.maximum(logits.max(2, keepdims=True), jnp.finfo(logits.dtype).min)))
+    joint = weights[..., None] * odds / floored(odds.sum(2, keepdims=True))
     return Source(as_joint(joint, settings.valid), synergy), settings
 
 
@@ -191,13 +192,13 @@ def _hard_clusters(goals: _Goals, sizes: Int[ArrayLike, "*K"], search: _Search, 
     def one_size(size: Array) -> tuple[Array, ...]:
         found, _ = find_partition(fixed, width, size, key, restarts, settings)
         encoder = jax.nn.one_hot(found.state, width, dtype=source.joint.dtype)
-        return *found[1:], *read(source, None, encoder, found.status, settings.on_failure), size
+        kept = information(fixed.pool(encoder), (0,), (2,))
+        return *found[1:], *read(source, None, encoder, found.status, settings.on_failure), size, kept
 
     if not sizes.ndim:
-        return one_size(sizes)
-    curve = jax.lax.map(one_size, sizes)
-    kept = jax.lax.map(lambda each: table_information(fixed.pool(each).swapaxes(0, 1)), detach(curve[3]))
-    lost = table_information(fixed.joint.swapaxes(0, 1)) - kept
+        return one_size(sizes)[:-1]
+    *curve, kept = jax.lax.map(one_size, sizes)
+    lost = information(fixed.joint, (0,), (2,)) - kept
     return *curve, (lost <= ULPS * jnp.finfo(lost.dtype).eps) & (sizes < len(fixed.joint))
 
 

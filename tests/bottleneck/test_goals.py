@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import telicjax as tx
-from telicjax.bottleneck.solver.moves import Moves
+from telicjax.bottleneck.solver.moves import Moves, Table
 from tests.bottleneck.oracles import all_partitions, goal_relevance, goal_update
 
 KEY = jax.random.key(0)
@@ -77,7 +77,7 @@ def test_hard_clusters_are_the_best_of_all_partitions_and_have_their_gradient():
 def test_exact_gains_are_changes_in_relevance_and_their_bounds_hold(synergy):
     @jax.jit
     def regrets(joint, labels):
-        moves = Moves.of(joint.swapaxes(1, 2), synergy, 3, 3)
+        moves = Moves.of(Table.of(joint), synergy, 3, 3)
         sums = moves.sums(labels)
         gains = jax.vmap(moves.exact_gains, (0, 0, None))(jnp.arange(7), labels, sums)
         own = jnp.take_along_axis(gains, labels[:, None], 1)

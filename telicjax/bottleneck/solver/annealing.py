@@ -127,7 +127,10 @@ def _anneal(
 
         curve = _Curve(
             jax.lax.dynamic_update_index_in_dim(curve.encoders, encoder, slot, 0),
-            *map(store, (relevance, complexity, status, found.residual), curve[1:]),
+            store(relevance, curve.relevance),
+            store(complexity, curve.complexity),
+            store(status, curve.status),
+            store(found.residual, curve.residual),
             curve.steps + found.steps * (points == point),
             None if curve.used is None else store(used, curve.used),
         )
@@ -135,7 +138,7 @@ def _anneal(
         return (curve, job), jnp.zeros((), dtype), verdict(job[0] < 0)
 
     one_cluster = jnp.broadcast_to(np.eye(width, 1, dtype=dtype), (count + 1, width, items))
-    zeros, steps = np.zeros(count, dtype), np.zeros(count, np.int32)
+    zeros, steps = jnp.zeros(count, dtype), jnp.zeros(count, jnp.int32)
     trivial = zeros + (source.relevance(one_cluster[0, :1].T) if source.synergy else 0)
     first = _Curve(one_cluster, trivial, zeros, steps + RUNNING, zeros, steps, steps + 1 if sparing else None)
     done = converge(step, (first, jobs[0]), max_steps=planned + _JOBS_PER_POINT * count, valid=settings.valid)

@@ -5,6 +5,7 @@ starts end far apart. Variations of a good start take a few updates each, and ma
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ def best_encoders(
         shaken = jnp.where(age == 0, 1, jnp.where(selecting, 0, 0.1)).astype(beta.dtype)
         draws = jax.tree.map(lambda each: redraw(each, age), (choices, tuple(noise)))
         codes = tuple(gather(code, parents) for code in codes)
-        codes = jax.vmap(lambda *lane: _vary(networks, *lane, shaken))(codes, kinds, *draws)
+        codes = jax.vmap(functools.partial(_vary, networks, shaken))(codes, kinds, *draws)
         betas = jnp.minimum(beta, beta ** (lowest + (1 - lowest) * age.astype(beta.dtype) / _RUNGS))
         goal = count * _PRECISION * jnp.where(selecting, jnp.maximum(jnp.abs(best[0]), 0.1), 2)
         brief = Settings(goal, jnp.minimum(settings.max_steps, _MOST_UPDATES), settings.valid)
@@ -63,7 +64,7 @@ def best_encoders(
     start = (
         tuple(jnp.ones(shape, beta.dtype) for shape in shapes),
         jnp.zeros(count, beta.dtype),
-        np.int32(0),
+        jnp.int32(0),
     )
     codes, costs, steps = jax.lax.scan(generation, start, jnp.arange(_GENERATIONS, dtype=jnp.int32))[0]
     goal = tolerance_of(settings, beta)
@@ -76,14 +77,14 @@ def best_encoders(
 
     # The first pass converges, and the second merges the copies which that leaves.
     winner = Outcome(
-        tuple(code[jnp.argmin(costs)] for code in codes), np.int32(0), jnp.zeros_like(beta), steps
+        tuple(code[jnp.argmin(costs)] for code in codes), jnp.int32(0), jnp.zeros_like(beta), steps
     )
     found = jax.lax.scan(finish, winner, length=2)[0]
     return found._replace(state=networks.to_encoders(found.state))
 
 
 def _vary(
-    networks: Networks, codes: Codes, kind: Array, choices: Float[Array, " 5"], noise: Codes, shaken: Array
+    networks: Networks, shaken: Array, codes: Codes, kind: Array, choices: Float[Array, " 5"], noise: Codes
 ) -> Codes:
     """The encoders after one random change of this kind, if any, and with the share `shaken` made random."""
 

@@ -4,13 +4,15 @@ Many restarts move all items at once on a smaller table, a few go on to the whol
 finished with exact moves. For a few items, the best of all partitions takes its place.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from telicjax.bottleneck.solver.exact import best_partition, is_enumerable
-from telicjax.bottleneck.solver.moves import Moves
+from telicjax.bottleneck.solver.moves import Moves, Table
 from telicjax.bottleneck.solver.seeding import CANDIDATES, draw_once, merge_contexts, seed_partitions
 from telicjax.bottleneck.solver.source import Source, floored
 from telicjax.core.arrays import gather
@@ -42,26 +44,23 @@ def find_partition(
     `size` may be traced. The residual is the most relevance that moving one item would add. With a `price`,
     relevance is net of that much for each nat of complexity.
     """
-    table, small = source.joint.swapaxes(1, 2), source.joint.size * width <= _SMALL_TABLE
-    draws = draw_once(key, [table.shape[2:], (CANDIDATES, restarts, len(table))], table.dtype)
-    moves, coarse = (
-        Moves.of(table, source.synergy, width, size, price),
-        merge_contexts(table, width, draws[0]),
-    )
-    labels = seed_partitions(coarse, size, draws[1], shuffled=small)
-    if small:
-        labels, scores = _move_in_turn(moves, labels)
-    elif coarse is table:
-        labels, scores = _move_together(moves, labels, _FINAL_ROUNDS)
+    (items, contexts, _), small = source.joint.shape, source.joint.size * width <= _SMALL_TABLE
+    draws = draw_once(key, [(contexts,), (CANDIDATES, restarts, items)], source.joint.dtype)
+    table, coarse = Table.of(source.joint), None if small else merge_contexts(source.joint, width, draws[0])
+    moves = Moves.of(table, source.synergy, width, size, price)
+    labels = seed_partitions(coarse or table, size, draws[1], shuffled=small)
+    if coarse:
+        trials = Moves.of(coarse, source.synergy, width, size, price)
+        labels, scores = _move_together(trials, labels, _TRIAL_ROUNDS)
     else:
-        labels, scores = _move_together(
-            Moves.of(coarse, source.synergy, width, size, price), labels, _TRIAL_ROUNDS
+        labels, scores = (
+            _move_in_turn(moves, labels) if small else _move_together(moves, labels, _FINAL_ROUNDS)
         )
     finalists = gather(labels, _best_distinct(labels, scores, width, size))
     best = finalists[0]
     if is_enumerable(source, width):
         best = best_partition(source, width, size, 0 if price is None else price)
-    elif coarse is not table:
+    elif coarse:
         finalists, scores = _move_together(moves, finalists, _FINAL_ROUNDS)
         best = finalists[jnp.argmax(scores)]
     outcome = _move_exactly(moves, best, settings.max_steps, settings.valid)
@@ -94,7 +93,7 @@ def _move_together(moves: Moves, labels: Int[Array, "R X"], rounds: int) -> tupl
         )
         return labels, best, scores, count + 1, last
 
-    start = (labels, labels, np.full(len(labels), -np.inf, moves.rows.dtype), np.int32(0), np.int32(rounds))
+    start = (labels, labels, jnp.full(len(labels), -jnp.inf, moves.rows.dtype), np.int32(0), np.int32(rounds))
     return jax.lax.while_loop(lambda carry: carry[3] <= carry[4], one_round, start)[1:3]
 
 
@@ -104,7 +103,8 @@ def _move_in_turn(moves: Moves, labels: Int[Array, "R X"]) -> tuple[Array, Float
 
     def visit(carry: tuple) -> tuple:
         labels, sums, count, last = carry
-        labels, sums, gains = jax.vmap(lambda *lane: _visit(moves, *lane, count % items, noise))(labels, sums)
+        move = functools.partial(_visit, moves, item=count % items, noise=noise)
+        labels, sums, gains = jax.vmap(move)(labels, sums)
         last = jnp.where(gains.max() > noise, jnp.minimum(count + items, items * _FINAL_ROUNDS), last)
         return labels, sums, count + 1, last
 

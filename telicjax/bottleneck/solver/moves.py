@@ -1,6 +1,6 @@
 """What an item adds to the relevance by joining a cluster, or by staying in its own."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,6 +13,19 @@ from telicjax.numerics.linear.dense import einsum, matmul
 
 def _xlogx(x: Array) -> Array:
     return x * jnp.log(floored(x))
+
+
+class Table(NamedTuple):
+    """`p(x, z, y)` as the search reads it: each item's entries in any fixed order, and its two margins."""
+
+    entries: Float[Array, "X ZY"]
+    contexts: Float[Array, "X Z"]
+    outcomes: Float[Array, "X Y"]
+
+    @classmethod
+    def of(cls, joint: Float[Array, "X Z Y"]) -> Self:
+        """From the joint in its usual layout."""
+        return cls(joint.reshape(len(joint), -1), joint.sum(2), joint.sum(1))
 
 
 class Moves(eqx.Module):
@@ -35,22 +48,22 @@ class Moves(eqx.Module):
     @classmethod
     def of(
         cls,
-        table: Float[Array, "X Y Z"],
+        table: Table,
         synergy: bool,
         width: int,
         size: ArrayLike,
         price: Array | None = None,
     ) -> Self:
         """For `size <= width` clusters; `size` may be traced. Each nat of complexity costs `price`."""
-        items, scale = len(table), len(table) * table.shape[2]
-        terms = [(1, table.reshape(items, -1)), (-1, table.sum(1))]
+        scale, dtype = table.contexts.size, table.entries.dtype
+        terms = [(1, table.entries), (-1, table.contexts)]
         if synergy:
-            terms.append((-1, table.sum(2)))
-        weights = np.concatenate([np.full(part.shape[1], sign, table.dtype) for sign, part in terms])
+            terms.append((-1, table.outcomes))
+        weights = np.concatenate([np.full(part.shape[1], sign, dtype) for sign, part in terms])
         parts = [part for _, part in terms]
         if synergy or price is not None:
-            parts.append(parts[1].sum(1, keepdims=True))
-            weights = jnp.append(weights, jnp.asarray(synergy + (0 if price is None else price), table.dtype))
+            parts.append(table.contexts.sum(1, keepdims=True))
+            weights = jnp.append(weights, jnp.asarray(synergy + (0 if price is None else price), dtype))
         rows = jnp.concatenate(parts, axis=1) * scale
         typical = jnp.sum(rows * rows, 0) / floored(rows.sum(0))
         return cls(rows, jnp.asarray(weights), typical, jnp.arange(width) < size, scale)

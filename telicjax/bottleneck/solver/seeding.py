@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from telicjax.bottleneck.solver.moves import Table
 from telicjax.bottleneck.solver.source import floored, table_information
 from telicjax.core.arrays import gather
 from telicjax.core.random import uniforms
@@ -32,32 +33,33 @@ def redraw(draws: Float[Array, "*shape"], turn: ArrayLike) -> Float[Array, "*sha
 
 
 def seed_partitions(
-    table: Float[Array, "X Y Z"], size: ArrayLike, draws: Float[Array, "C R X"], *, shuffled: bool
+    table: Table, size: ArrayLike, draws: Float[Array, "C R X"], *, shuffled: bool
 ) -> Int[Array, "R X"]:
     """Partitions of the items into `size` clusters, which may be traced. Half may be `shuffled` instead."""
-    labels = _spread(table.reshape(len(table), -1), size, draws)
-    if table.shape[2] == 1 and not shuffled:
+    labels = _spread(table.entries, size, draws)
+    if table.contexts.shape[1] == 1 and not shuffled:
         return labels
     # Items met in different contexts, as on a disconnected map, look far apart but can share a cluster.
-    odd = (np.arange(len(labels))[:, None] % 2 == 1) & (shuffled or table_information(table.sum(1)) > 0.01)
+    odd = (np.arange(len(labels))[:, None] % 2 == 1) & (shuffled or table_information(table.contexts) > 0.01)
     return jnp.where(odd, (draws[0] * size).astype(jnp.int32), labels)
 
 
-def merge_contexts(table: Float[Array, "X Y Z"], width: int, draws: Float[Array, " Z"]) -> Array:
-    """The table with similar contexts merged, if there are many more than `width` clusters can need.
+def merge_contexts(joint: Float[Array, "X Z Y"], width: int, draws: Float[Array, " Z"]) -> Table | None:
+    """The table with similar contexts merged, or `None` unless they are many for `width` clusters.
 
     Neighbouring states tell goals apart in much the same way, so a few dozen groups of them rank partitions
     nearly as all of them do. Each context joins the nearest of a sample of them, in Hellinger distance.
     """
     groups = max(48, 4 * width, 3 * math.isqrt(len(draws)))
     if len(draws) <= groups:
-        return table
-    columns = table.reshape(-1, len(draws))
+        return None
+    columns = joint.swapaxes(1, 2).reshape(-1, len(draws))
     mass = columns.sum(0, keepdims=True)
     points = jnp.sqrt(columns / floored(mass))
     centres = gather(points.T, jax.lax.top_k(mass[0] / (1 - draws), groups)[1])
-    members = jax.nn.one_hot(jnp.argmax(matmul(centres, points), 0), groups, dtype=table.dtype)
-    return matmul(columns, members).reshape(*table.shape[:2], groups)
+    members = jax.nn.one_hot(jnp.argmax(matmul(centres, points), 0), groups, dtype=joint.dtype)
+    merged = matmul(columns, members).reshape(len(joint), -1, groups)
+    return Table(merged.reshape(len(joint), -1), merged.sum(1), merged.sum(2))
 
 
 def _spread(rows: Float[Array, "X F"], size: ArrayLike, draws: Float[Array, "C R X"]) -> Int[Array, "R X"]:

@@ -67,7 +67,7 @@ def accelerate[Point](
         slope = lower(each(lambda a, b: floored((a + b) / 2), new, now.point), change)
         residual = jnp.abs(_dot(slope, change)) / 2
         stalls = done = residual <= tolerance
-        if reach is not None:
+        if reach is not None and now.damping is not None:
             new = each(lambda at, change: at + now.damping * change, now.point, change)
             swings = _dot(slope, now.step) < -residual / 2
             damping = jnp.where(swings, now.damping / 2, jnp.minimum(reach, now.damping * 1.05))

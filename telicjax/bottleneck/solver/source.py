@@ -80,7 +80,9 @@ class Source(eqx.Module):
 def as_joint(table: Array, valid: Array) -> Array:
     """The table normalized. An invalid one is replaced, so that its NaN cannot reach a shared parameter."""
     # Without the barrier, XLA compiles the division again inside each of its users.
-    return jax.lax.optimization_barrier(normalize_table(jnp.where(valid, table, 1)))
+    return jax.lax.optimization_barrier(normalize_table(jnp.where(valid, table, 1).ravel())).reshape(
+        table.shape
+    )
 
 
 def floored(probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
