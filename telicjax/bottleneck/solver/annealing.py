@@ -104,7 +104,7 @@ def _anneal(
         def ceiling() -> Array:
             return source.lagrangian(start.T, beta) + BLUR * perturbed
 
-        found = relax(source, beta, pooled, ceiling, Settings(goal, limit, np.True_))
+        found = relax(source, beta, pooled, ceiling, Settings(goal, limit, jnp.array(True)))
         relevance, complexity = source.relevance(found.state), source.complexity(found.state)
         encoder, used, merged = tidy(source.mass, found.state.T, goal)
         if source.synergy:
