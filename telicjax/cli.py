@@ -48,7 +48,7 @@ def run(
 
     Args:
         study: a built-in study's name, or a TOML file.
-        map: an ASCII or MovingAI map, for studies on a grid world.
+        map: an ASCII or MovingAI map, for studies on a grid world; for infer-goal, also a graph as CSV.
         out: the results folder; by default results/STUDY.
         set: settings to change, which `telicjax list STUDY` shows.
         overwrite: replace the files that an earlier run wrote in the folder. No other file is touched.

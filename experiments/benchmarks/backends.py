@@ -9,6 +9,7 @@ import numpy as np
 import telicjax as tx
 from experiments.benchmarks.harness import Row, measure
 from experiments.benchmarks.projection import problems
+from telicjax.core.widths import is_wide
 
 
 def sweep():
@@ -52,6 +53,29 @@ def all_goals(job, **options):
     return f"all {tasks.n_goals:,} goals of a map, {job}", solve
 
 
+def learned_frontier():
+    tasks = tx.TaskFamily.navigation(tx.GridWorld.rooms(2, 2, 3).environment).simulated(100)
+
+    @jax.jit
+    @jax.vmap
+    def solve(beta):
+        learned = tx.learn_relevant_information(tasks, beta=beta, key=jax.random.key(0), steps=500)
+        return learned.utility, learned.status
+
+    return "a frontier of 16 betas, learned in 500 updates", lambda: solve(np.geomspace(0.1, 1, 16))
+
+
+def population():
+    key, rates = jax.random.key(0), np.linspace(0.1, 0.8, 400)
+    episodes = tx.simulate_choices(tx.QLearner(rates, 6.0), [0.7, 0.3], 100, key=key)
+
+    def solve():
+        fit = tx.fit_population(tx.QLearner(), episodes, key=key, vectorize=is_wide())
+        return fit.model.learning_rate, fit.status
+
+    return "a population of 400 subjects, 100 trials", solve
+
+
 def against_the_host(build):
     """`build` gives the job's name, and a function that returns its answer and statuses."""
     if jax.default_backend() == "cpu":
@@ -77,5 +101,7 @@ _BUILDS = {
     "optimal_policies": functools.partial(all_goals, "infinite beta", beta=np.inf),
     # A whole descent would keep the CPU for an hour.
     "descent": functools.partial(all_goals, "10 steps at beta 0.1", beta=0.1, alpha=0.5, max_steps=10),
+    "learned_frontier": learned_frontier,
+    "population": population,
 }
 JOBS = {name: functools.partial(against_the_host, build) for name, build in _BUILDS.items()}

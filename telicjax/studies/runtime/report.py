@@ -20,6 +20,7 @@ from telicjax.studies.runtime.folder import publish, written_files
 from telicjax.studies.runtime.study import Reporter
 
 _SHOWN_ROWS = 40
+_NUMBER = r"[-+][\d.,]+([eE][-+]?\d+)?"
 _PLOT_STYLE = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False, "font.size": 10}
 _PAGE_STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -96,5 +97,5 @@ def _column_as_text(column: pd.Series) -> pd.Series:
 
 def _as_text(cell: object) -> object:
     """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
-    formula = isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(r"[-+][\d.]+", cell)
+    formula = isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) and not re.fullmatch(_NUMBER, cell)
     return f"'{cell}" if formula else cell
