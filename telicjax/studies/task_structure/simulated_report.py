@@ -77,7 +77,7 @@ def summary(results: xr.Dataset) -> list[str]:
             f"{float(end['utility']):.4g} at beta {float(end['beta']):g}"
             for end in ((low, high) if results.sizes["beta"] > 1 else (high,))
         ]
-        more = " Give the others more updates." * bool((results["status"] == Status.STEP_LIMIT).any())
+        more = " More updates may help." * bool((results["status"] == Status.STEP_LIMIT).any())
         blind = " Some saw the same return in every episode." * bool(
             (results["status"] == Status.TOO_FEW_SAMPLES).any()
         )
