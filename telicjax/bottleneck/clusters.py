@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -106,7 +105,6 @@ class SampledClusters(GoalClusters, AbstractEstimates):
     relevance_error: Float[Array, "*K"]
     goals: PyTree
     sufficient: Bool[Array, " K"] | None
-    biases: dict[str, Int[Array, ""]] = eqx.field(repr=False)  # pyright: ignore[reportIncompatibleVariableOverride]
 
     @property
     def natural(self) -> Int[Array, ""]:

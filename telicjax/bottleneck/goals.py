@@ -160,7 +160,7 @@ def _prepare(
     require_policy("policy", policy := cast(TabularPolicy, policy), tasks)
     legal = tasks.environment.legal
     require_shape("policy", policy.logits, (goals, *legal.shape))
-    require_room(goals, *legal.shape, policy.logits.dtype)
+    require_room(goals, *legal.shape, dtype=policy.logits.dtype)
     message = "policy holds NaN or +inf, or has a state in which it takes no legal action"
     valid = require(lambda _, acts: acts, _acts(policy.logits, legal), message=message)
     return _Job((policy.logits, tasks.weights, legal, synergy), search, valid, lambda found: found)

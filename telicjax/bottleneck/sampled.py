@@ -164,5 +164,5 @@ def _judge(
     biases = {"relevance": bias_of(over=rough, under=rough or (synergy and not setting.actions))}
     fields = found.residual, found.steps, found.encoder, relevance, complexity, found.n_clusters, error
     return SampledClusters(
-        status, *fields, setting.goals, getattr(found, "sufficient", None), biases
+        status, *fields, setting.goals, getattr(found, "sufficient", None), biases=biases
     ), faults.any(0)

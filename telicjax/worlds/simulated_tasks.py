@@ -39,7 +39,7 @@ class TaskState(NamedTuple):
             changes nothing, pays nothing and must not be counted.
     """
 
-    index: Int[Array, ""]
+    index: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
     goal: PyTree
     inner: PyTree
     reward: Float[Array, ""]

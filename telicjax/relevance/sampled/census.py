@@ -44,7 +44,7 @@ class Census(NamedTuple):
         counts = jnp.stack([self.counts.sum(0), *self.counts], 1).astype(probs.dtype)
         return normalize(counts + (probs * (len(probs) / 2))[None, None])
 
-    def contrast(self, row: Array, action: PyTree, log_prob: Array) -> Float[Array, ""]:
+    def contrast(self, row: Array | int, action: PyTree, log_prob: Array) -> Float[Array, ""]:
         """`log π(a) / p(a)`, where `p` mixes `π` with a row's choices: a lower bound (InfoNCE)."""
         choices, priorities = jax.tree.map(lambda leaf: leaf[row], (self.choices, self.priorities))
         others = jax.vmap(lambda choice: choice.log_prob(action))(choices).astype(log_prob.dtype)

@@ -1,10 +1,11 @@
 """Episodes in a fixed number of lanes, each of which starts another as it ends, so that none is stored."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from telicjax.core.random import pick, thresholds, uniforms
@@ -12,14 +13,19 @@ from telicjax.core.status import verdict
 from telicjax.numerics.loop import choose, converge
 from telicjax.relevance.sampled.setting import Faults, Move, Setting, like
 
-_MAX_TURNS = 2**31 - 1
+_UNLIMITED = 2**31 - 1
 
 
 class Budget(NamedTuple):
     """No episode starts once this many have, or after this many turns. Those that have started all finish."""
 
-    episodes: Int[Array, ""]
-    turns: Int[Array, ""]
+    episodes: Int[np.ndarray, ""]
+    turns: Int[np.ndarray, ""]
+
+    @classmethod
+    def of(cls, episodes: int = _UNLIMITED, turns: int = _UNLIMITED) -> Self:
+        """As arrays, which never recompile."""
+        return cls(*(np.asarray(min(limit, _UNLIMITED), np.int32) for limit in (episodes, turns)))
 
 
 class Lane(NamedTuple):
@@ -31,7 +37,7 @@ class Lane(NamedTuple):
         notes: what its watcher carries from one decision to the next.
     """
 
-    index: Int[Array, ""]
+    index: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
     state: PyTree
     time: Int[Array, ""]
     notes: PyTree
@@ -130,7 +136,7 @@ def stream[Totals](
     first = Run(
         totals, jnp.zeros(4, bool), jnp.int32(0), jnp.int32(0), blank(shapes, width), jnp.zeros(width, bool)
     )
-    return converge(turn, first, max_steps=_MAX_TURNS, vectorized=True).state
+    return converge(turn, first, max_steps=_UNLIMITED, vectorized=True).state
 
 
 def blank(shapes: PyTree, *axes: int) -> PyTree:

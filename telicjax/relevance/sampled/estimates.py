@@ -23,7 +23,7 @@ _KINDS = "estimate", "upper bound", "lower bound", "approximation"
 class AbstractEstimates(AbstractResult):
     """A result whose field `NAME` has the standard error `NAME_error`, if it is among the `biases`."""
 
-    biases: eqx.AbstractVar[dict[str, Int[Array, ""]]]
+    biases: dict[str, Int[Array, ""]] = eqx.field(repr=False, kw_only=True)
 
     @property
     def kinds(self) -> dict[str, str]:

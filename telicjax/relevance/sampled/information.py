@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+from typing import cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from telicjax.core.checks import require_count
 from telicjax.core.information import non_negative
@@ -74,7 +75,6 @@ class SampledInformation(AbstractEstimates):
     by_state_error: Float[Array, " K"] | None
     goals: PyTree
     states: PyTree
-    biases: dict[str, Int[Array, ""]] = eqx.field(repr=False)  # pyright: ignore[reportIncompatibleVariableOverride]
 
 
 def sampled_information(
@@ -131,8 +131,15 @@ def _from_episodes(
         by_state = [x[own] for x in tally.pooled(3, reach, biased=True)]
     totals, pooled = (goal.sum(1), bias.sum() / episodes.sum()), (merged.any(), merged[:, own].any())
     found = _report(
-        setting, tally.sums, episodes, totals, by_state, faults, pooled, setting.remembers and not fixed
-    )  # pyright: ignore[reportArgumentType]
+        setting,
+        cast(Sums, tally.sums),
+        episodes,
+        totals,
+        by_state,
+        faults,
+        pooled,
+        setting.remembers and not fixed,
+    )
     arrays, rest = eqx.partition(dataclasses.replace(found, goals=None), eqx.is_inexact_array)
     return dataclasses.replace(eqx.combine(without_derivative(arrays, setting), rest), goals=setting.goals)
 
@@ -186,7 +193,9 @@ def _report(
         "by_goal": of_states,
     } | ({"by_state": bias_of(over=merged[1] | remembers, under=loose)} if by_state else {})
     steps = jnp.round(sums.weight.sum()).astype(jnp.int32)
-    return SampledInformation(status, numbers[0], steps, *numbers[1:], setting.goals, None, biases)
+    return SampledInformation(
+        status, numbers[0], steps, *numbers[1:], goals=setting.goals, states=None, biases=biases
+    )
 
 
 def _jackknife(setting: Setting, sums: Sums, episodes: Array) -> tuple[tuple, tuple]:

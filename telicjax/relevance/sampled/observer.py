@@ -28,7 +28,6 @@ ANCHORS = 256
 """How many visited states stand for all, where they are many or have no numbers."""
 
 _DECISIONS_EACH, _LEAST_DECISIONS = 400, 2**15
-_UNLIMITED = 2**31 - 1
 
 
 class Tally(NamedTuple):
@@ -82,7 +81,7 @@ def visited_states(setting: Setting, starts_only: bool, key: PRNGKeyArray) -> Py
     # Regions of the final number let both censuses share their compiled code.
     regions, budget = (
         regions_of(setting, blank(setting.state, count)),
-        Budget(*np.int32([2 * LANES, _UNLIMITED])),
+        Budget.of(2 * LANES),
     )
     census, faults = take_census(setting, regions, budget, starts_only, key)
     require_sound(faults)
@@ -103,8 +102,7 @@ def watch(
     decisions = max(_DECISIONS_EACH * regions.size, _LEAST_DECISIONS)
 
     def budget(times: int, lanes: int) -> Budget:
-        limits = (times * episodes, _UNLIMITED) if episodes else (_UNLIMITED, -(-times * decisions // lanes))
-        return Budget(*np.minimum(limits, _UNLIMITED).astype(np.int32))
+        return Budget.of(times * episodes) if episodes else Budget.of(turns=-(-times * decisions // lanes))
 
     census, early = take_census(setting, regions, budget(more, LANES), question == "starts", census_key)
     require_sound(early)
@@ -178,7 +176,7 @@ def _observe(
         )
 
     sums = Sums(
-        *jnp.zeros((3, GROUPS, goals), dtype), jnp.zeros((GROUPS, setting.actions or 1, goals), dtype)
+        *jnp.zeros((3, GROUPS, goals), dtype), flows=jnp.zeros((GROUPS, setting.actions or 1, goals), dtype)
     )
     kept = (None, jnp.zeros((size, size), bool)) if question == "transitions" else (sums, None)
     empty = Tally(jnp.zeros(GROUPS, jnp.int32), jnp.int32(0), Ledger.empty(GROUPS * size, 5, dtype), *kept)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
@@ -189,7 +189,8 @@ def prepare(
     stage, example = Stage(tasks.world()), tasks.example()
     actor, space = prepared("policy", policy, stage.observation, "(goal, observation)")
     parameters, build = kept_legal(actor, tasks, stage.observation, space)
-    policy, (goal, seen), state = as_policy(build(parameters)), stage.observation, example.inner
+    policy, state = as_policy(build(parameters)), example.inner
+    goal, seen = cast(tuple, stage.observation)
     stage.world(policy)
     _, action, log_prob = eqx.filter_eval_shape(decide, policy, (goal, seen))
     if log_prob.shape:

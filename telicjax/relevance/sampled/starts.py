@@ -39,7 +39,7 @@ def first_decision(setting: Setting, key: PRNGKeyArray) -> tuple[Array, Array, D
 
 def census_of_starts(setting: Setting, key: PRNGKeyArray) -> Census:
     """Enough to fill nearly all of a typical goal's contrasts."""
-    budget = Budget(*np.int32([4 * CONTRASTS * max(setting.n_goals, 8), 2**31 - 1]))
+    budget = Budget.of(4 * CONTRASTS * max(setting.n_goals, 8))
     return take_census(setting, regions_of(setting, blank(setting.state, 1)), budget, True, key)[0]
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,7 +62,6 @@ class SampledTransitions(AbstractEstimates):
     states: PyTree
     links: Bool[Array, "K K"]
     cut: Float[Array, ""]
-    biases: dict[str, Int[Array, ""]] = eqx.field(repr=False)  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _shown(self) -> dict[str, Any]:
         peaks = {"largest new": self.new.max(-1), "at index": self.new.argmax(-1)}
@@ -122,4 +120,6 @@ def _report(
     }
     links, cut = jnp.asarray(tally.links)[own][:, own], tally.cut / episodes.sum()
     steps = counts.sum().astype(jnp.int32)
-    return SampledTransitions(status, numbers[3:5].max(), steps, *numbers, None, links, cut, biases), own
+    return SampledTransitions(
+        status, numbers[3:5].max(), steps, *numbers, states=None, links=links, cut=cut, biases=biases
+    ), own
