@@ -186,8 +186,8 @@ def granularity_complexity_curve(
     require_state(states, "what state_of returns")
     one = TelicState(np.zeros(states.lower.shape[1:]))
     given = trace_family(experiences_of, policy, one, options.pop("per_step", False))
-    fixed = _settings(**options), _initial(given, initial)
-    return _with_bound(in_stages(_curve, given, _nearest, fixed, states), given, states)
+    # Some point of most curves needs a fallback, so trying without would only compile twice.
+    return _curve(given, _nearest, (_settings(**options), _initial(given, initial)), states)
 
 
 def require_state(state: object, name: str = "state") -> None:
@@ -224,15 +224,12 @@ def _curve[Result](
     return eqx.filter_vmap(lambda point: search(given, *fixed, point))(points)
 
 
-def _with_bound(found: NearestPolicy, given: TracedFamily, states: TelicState) -> NearestPolicy:
-    """The result with the lower bounds that a search without fallbacks left open."""
-    if is_traced(found.status) or not np.isnan(np.asarray(found.lower_bound)).any():
+def _with_bound(found: NearestPolicy, given: TracedFamily, state: TelicState) -> NearestPolicy:
+    """The result with the lower bound, if a search without fallbacks left that open."""
+    if is_traced(found.status) or not np.isnan(np.asarray(found.lower_bound)):
         return found
-    bounds = np.stack([np.asarray(states.lower), np.asarray(states.upper)], -2)
-    least = least_complexities(given, bounds.reshape(-1, *bounds.shape[-2:])).reshape(found.status.shape)
-    return dataclasses.replace(
-        found, lower_bound=jax.device_put(np.fmin(least, np.asarray(found.complexity)))
-    )
+    least = least_complexities(given, np.array([[state.lower, state.upper]]))[0]
+    return dataclasses.replace(found, lower_bound=as_float(np.fmin(least, np.asarray(found.complexity))))
 
 
 @jit

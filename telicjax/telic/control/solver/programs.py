@@ -161,12 +161,15 @@ def _enter(bounds: Bounds, family: Family, start: Array, settings: Settings, las
     start = jnp.where(descended, last.outcome.state.point.x, start)
     limits = choose(descending, Bounds(*jnp.array([[-jnp.inf], [jnp.inf], [0], [jnp.inf]], dtype)), bounds)
     shape = Shape(jnp.where(descending, jnp.inf, 0).astype(dtype), nonnegative=True)
+    # With the descent at hand, a direct search that is slow is not worth finishing.
+    most = jnp.where(phase == _DIRECT, 40 + 4 * len(start), settings.max_steps)
+    settings = replace(settings, max_steps=jnp.minimum(settings.max_steps, most))
     outcome = minimize_within(evaluate, start, limits, shape, bounds.slack, settings)
     value, solved = outcome.state.point.values[0], outcome.status == Status.CONVERGED
     stuck = descending & solved & (value > jnp.maximum(precision(dtype), 100 * outcome.residual))
     outcome = outcome._replace(status=jnp.where(stuck, Status.INFEASIBLE, outcome.status).astype(jnp.int32))
     # With no price on divergence, the descent may give up on an action before its sequel has improved.
-    onward = jnp.where(descending, (stuck & ~direct) | (outcome.status < Status.INFEASIBLE), ~solved)
+    onward = jnp.where(descending, stuck | (outcome.status < Status.INFEASIBLE), ~solved)
     following = jnp.where(onward & (phase != _RETURN), phase + 1, _DIRECT).astype(jnp.int32)
     found = Found(outcome, jnp.where(descending, value, jnp.where(descended, last.shortfall, 0)), following)
     still_stuck = Found(last.outcome._replace(steps=outcome.steps), last.shortfall, following)

@@ -1,7 +1,7 @@
 """An eager search compiles its fallbacks only once it needs them, since they are most of its code.
 
 They are for saturated policies, for bounds that a direct search cannot meet, and for projections that need
-twice the precision. A search without them takes the same steps until it would need one, and then fails.
+twice the precision. A search without them fails where it cannot do without one.
 """
 
 import dataclasses
