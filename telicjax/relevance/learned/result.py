@@ -12,10 +12,10 @@ from telicjax.core.status import AbstractResult, Status
 class LearnedInformation(AbstractResult):
     """A trained policy and its defaults, with means over fresh episodes, in nats an episode.
 
-    Information is measured against the defaults, so it is an upper bound, as the objective is. The
-    residual is the largest of three shares of `information + β |utility|`: a confidence bound on what one more
-    step of policy improvement would gain, what episodes that were cut cost beyond the others, and how far
-    the objective fell in the last round's second half. It cannot tell a local minimum from the best.
+    Information is measured against the defaults, so it is an upper bound, as the objective is. The residual
+    is the largest of three shares of `information + β |utility|`: a confidence bound on what one more step
+    of policy improvement would gain, what episodes that were cut cost beyond the others, and how far the
+    objective fell in the last round's second half. It cannot tell a local minimum from the best.
 
     Attributes:
         policy: `π(a|s, g)`, which observes `(goal, observation)`.
