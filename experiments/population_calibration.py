@@ -2,8 +2,8 @@
 
 python -m experiments.population_calibration coverage [STUDIES]: how often 90% intervals hold the truth, when
 it is drawn from the default priors, for 20 subjects in two groups with a covariate and two conditions.
-python -m experiments.population_calibration error [STUDIES]: the error in 40 subjects' parameters, beside that
-of `fit_model`, with all defaults.
+python -m experiments.population_calibration error [STUDIES]: the error in 40 subjects' parameters, beside
+that of `fit_model`, with all defaults.
 """
 
 import collections
@@ -68,13 +68,12 @@ def error(studies=10, count=40):
         }
         converged += bool(fits["fit_population"].converged)
         true = np.concatenate([getattr(truth, name) for name in BOUNDS])
-        inside.append(fits["fit_population"].subjects(0.9).eval("lower <= @true <= upper").mean())
+        table = fits["fit_population"].subjects(0.9)
+        inside.append(np.mean((table["lower"] <= true) & (true <= table["upper"])))
         for method, fit in fits.items():
             for name in BOUNDS:
                 squares[name, method].append((fit.parameters[name] - getattr(truth, name)) ** 2)
-    print(
-        f"{converged} of {studies} converged; 90% intervals hold {np.mean(inside):.1%} of the subjects' values"
-    )
+    print(f"{converged} of {studies} converged; 90% intervals hold {np.mean(inside):.1%} of the values")
     for (name, method), own in sorted(squares.items()):
         print(
             f"{name}, {method}: rms error {np.sqrt(np.mean(own)):.3f}, median {np.sqrt(np.median(own)):.3f}"

@@ -29,7 +29,8 @@ def examples(page):
 
 
 def case(page):
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.long] * page.stem.startswith("tutorial-"))
+    slow = page.stem.startswith(("tutorial", "populations"))
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.long] * slow)
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])

@@ -14,7 +14,7 @@ UNIDENTIFIED = 0.4
 """A quantity is unidentified if it keeps this share of its prior variance. Where only the sum of two is
 known, each keeps a half."""
 _TRADED = 0.95
-_UNRELIABLE = 0.2
+_UNRELIABLE, _RELIABLE = 0.2, 0.7
 
 
 class Quantity(NamedTuple):
@@ -72,7 +72,9 @@ def identification(
     for name, own in logits.items():
         others = [other for other in logits if other != name and (name in vague or other in vague)]
         partners = [other for other in others if abs(np.corrcoef(own, logits[other])[0, 1]) >= _TRADED]
-        if name in vague or partners:
+        # A prior may also be kept because it was narrow, but then the data still tell subjects apart.
+        share = reliability(subjects[name])
+        if partners or (name in vague and share < _RELIABLE):
             names.append(name)
             cause = f"its typical value keeps {min(kept[name], 1):.0%} of its prior variance"
             cause = f"it trades off against {' and '.join(partners)}" if partners else cause
@@ -80,7 +82,7 @@ def identification(
                 f"The data cannot identify {name}: {cause}, so its estimates mostly repeat the prior. "
                 "Hold it with fixed, or use a task in which it matters."
             )
-        elif (share := reliability(subjects[name])) < _UNRELIABLE:
+        elif share < _UNRELIABLE:
             notes.append(
                 f"The data hardly tell subjects apart in {name} (reliability {share:.2f}): they differ too "
                 "little, or have too few trials."
