@@ -45,7 +45,7 @@ class Predictor:
     def contrasts(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """Each comparison's label, and the two rows that it compares."""
         if not self.levels:
-            yield f"+1 SD ({np.std(self.values, ddof=1):.3g})", np.array([-0.5]), np.array([0.5])
+            yield f"per SD of {np.std(self.values, ddof=1):.3g}", np.array([-0.5]), np.array([0.5])
         rows = level_rows(len(self.levels))
         for i, j in itertools.combinations(range(len(self.levels)), 2):
             if i == 0 or len(self.levels) <= _ALL_PAIRS:

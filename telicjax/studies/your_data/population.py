@@ -196,7 +196,7 @@ def figures(results: xr.Dataset) -> Figures:
         "SIMULATED" in results["source"].item()
     )
     for figure in made.values():
-        figure.suptitle(warning + figure.get_suptitle())
+        figure.suptitle(warning + figure.get_suptitle(), wrap=True)
     return made
 
 

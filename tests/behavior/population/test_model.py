@@ -147,7 +147,7 @@ def test_effects_are_differences_between_subjects_and_have_the_stated_prior(monk
     logits, effects = np.log(rates / (1 - rates)), found[NAMES[0], "logit_effect"].draws
     expected = {
         "c - b": (logits[..., 4, :] - logits[..., 2, :]).mean(-1),
-        "+1 SD (3.16)": (logits[..., 1, :] - logits[..., 0, :]).mean(-1) / 10 * ages.std(ddof=1),
+        "per SD of 3.16": (logits[..., 1, :] - logits[..., 0, :]).mean(-1) / 10 * ages.std(ddof=1),
         "1 - 0": (logits[..., 1] - logits[..., 0]).mean(-1),
         "(c - b) × (1 - 0)": np.diff(logits[..., 4, :] - logits[..., 2, :])[..., 0],
     }
