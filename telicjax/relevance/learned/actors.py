@@ -139,13 +139,11 @@ def default_actor(name: str, policy: PyTree, seen: PyTree, takes: str, space: Ac
 
 def kept_legal(actor: Actor, tasks: SimulatedTasks, seen: PyTree, space: ActionSpace) -> Actor:
     """The policy, renormalized over the tasks' legal actions."""
-    if tasks.legal is None:
+    if (allowed := tasks.legal) is None:
         return actor
     if isinstance(space, tuple):
         raise ValueError("legal needs numbered actions, but the policy's are continuous")
-    legal = traced(
-        lambda *seen: jnp.asarray(tasks.legal(*seen), bool), *seen, name="legal(goal, observation)"
-    )  # pyright: ignore[reportOptionalCall]
+    legal = traced(lambda *seen: jnp.asarray(allowed(*seen), bool), *seen, name="legal(goal, observation)")
     require_shape("what legal returns", legal.output, (space,))
     return actor._replace(build=eqx.Partial(_legal, actor.build, legal))
 

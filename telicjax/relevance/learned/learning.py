@@ -113,7 +113,8 @@ def learn_relevant_information(
     cast = actors.cast(tasks, stage.observation, policy, default, learn_default, network_key)
     (first, build), defaults = cast.actors[0], cast.actors[1:]
     if bonus is not None:
-        bonus = traced(lambda *seen, f=bonus: jnp.asarray(f(*seen), float), *stage.observation, name="bonus")
+        seen: PyTree = stage.observation
+        bonus = traced(lambda *seen, f=bonus: jnp.asarray(f(*seen), float), *seen, name="bonus")
         require_shape("what bonus returns", bonus.output, (), (1,))
     prices = as_setting(beta), as_setting(alpha), as_setting(tasks.discount)
     aim = TradeOff(*prices, defaults, learn_default, bonus, cast.ranges, size)
@@ -121,7 +122,8 @@ def learn_relevant_information(
     problem = Problem(first, build, stage.world(build(first)), Payments(), tasks.horizon, size, aim, updates)
 
     capacity = lengths[1] and max(lengths[1], _MOST)
-    plan = Plan(*(as_setting(n, np.int32) for n in lengths), capacity, episodes, as_setting(tolerance))
+    shortest, most = (as_setting(n, np.int32) for n in lengths)
+    plan = Plan(shortest, most, capacity, episodes, as_setting(tolerance))
     found, faults = train(problem, plan, as_setting(valid, bool), key)
     if not is_traced(faults) and found.status == Status.INVALID_INPUT:
         cause = (
