@@ -137,8 +137,7 @@ def _best_distinct(
     first, second = (labels[:, :: -(-items // most)] for most in (min(max(48, 2 * width), 256), 512))
     pairs = (first[:, :, None] == second[:, None]).astype(scores.dtype).reshape(count, -1)
     shared, own = einsum("rp,sp->rs", pairs, pairs), pairs.sum(1)
-    # Moving a share of the items parts about twice that share of the pairs.
-    alike = 2 * shared > (own[:, None] + own[None]) * (1 - jnp.minimum(0.2, 1 / size))
+    alike = 2 * shared > (own[:, None] + own[None]) * (1 - jnp.minimum(0.1, 0.5 / size))
     # The argument of a maximum compiles to one kernel where `any` takes three. Each restart is like itself.
     copies = jnp.argmax(jnp.where(alike, scores[None], -jnp.inf), axis=1) != np.arange(count)
     return jnp.lexsort((-scores, copies))[: -(-count // _RESTARTS_PER_FINALIST)]

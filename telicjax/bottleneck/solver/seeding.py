@@ -48,7 +48,7 @@ def merge_contexts(joint: Float[Array, "X Z Y"], width: int, draws: Float[Array,
     """The table with similar contexts merged, or `None` unless they are many for `width` clusters.
 
     Neighbouring states tell goals apart in much the same way, so a few dozen groups of them rank partitions
-    nearly as all of them do. Each context joins the nearest of a sample of them, in Hellinger distance.
+    nearly as all of them do. The groups come from one round of k-means in Hellinger distance.
     """
     groups = max(48, 4 * width, 3 * math.isqrt(len(draws)))
     if len(draws) <= groups:
@@ -57,7 +57,12 @@ def merge_contexts(joint: Float[Array, "X Z Y"], width: int, draws: Float[Array,
     mass = columns.sum(0, keepdims=True)
     points = jnp.sqrt(columns / floored(mass))
     centres = gather(points.T, jax.lax.top_k(mass[0] / (1 - draws), groups)[1])
-    members = jax.nn.one_hot(jnp.argmax(matmul(centres, points), 0), groups, dtype=joint.dtype)
+
+    def nearest(centres: Float[Array, "G XY"]) -> Float[Array, "Z G"]:
+        return jax.nn.one_hot(jnp.argmax(matmul(centres, points), 0), groups, dtype=joint.dtype)
+
+    means = einsum("zg,fz->gf", nearest(centres), columns)
+    members = nearest(jnp.sqrt(means / floored(means.sum(1, keepdims=True))))
     merged = matmul(columns, members).reshape(len(joint), -1, groups)
     return Table(merged.reshape(len(joint), -1), merged.sum(1), merged.sum(2))
 
