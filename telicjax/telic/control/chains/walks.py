@@ -129,7 +129,8 @@ def _solve_link(
     origin, before = choose(
         leaving, (family.origin, home), (points.x[place - 1], points.values[place - 1, 1:])
     )
-    return enter(family.around(origin), bounds, guide, Settings.of(None, _LINK_STEPS), before)[0], home
+    settings = Settings.of(None, _LINK_STEPS)
+    return enter(family.around(origin), bounds, guide, settings, before, inside=True)[0], home
 
 
 def _is_fatal(status: Array, thorough: bool, bent: Array | bool) -> Bool[Array, ""]:

@@ -103,12 +103,19 @@ def _spend(
 
 
 def enter(
-    family: Family, bounds: Bounds, start: Array, settings: Settings, before: Array | None = None
+    family: Family,
+    bounds: Bounds,
+    start: Array,
+    settings: Settings,
+    before: Array | None = None,
+    *,
+    inside: bool = False,
 ) -> tuple[Outcome[Minimum], Array]:
     """Minimize the complexity within bounds on the moments. Also gives the least telic distance found.
 
     Moments and multipliers are in the search's units. `before` is the origin's moments, and may be left out
-    if the search starts there.
+    if the search starts there. A thorough search descends to the bounds first, which on average takes fewer
+    steps, unless its start is `inside` them.
     """
 
     def is_best(outcome: Outcome[Minimum]) -> Array:
@@ -116,7 +123,9 @@ def enter(
 
     def solve(family: Family, start: Array, settings: Settings, last: Found) -> Found:
         if family.thorough:
-            return _enter(_with_leeway(bounds, family.moments(family.origin)), family, start, settings, last)
+            direct = inside & (family.gap <= SATURATED)
+            wider = _with_leeway(bounds, family.moments(family.origin))
+            return _enter(wider, direct, family, start, settings, last)
         return _whole(_enter_directly(bounds, before, family, start, settings))
 
     return _follow(solve, is_best, family, start, settings, len(bounds.lower))[:2]
@@ -141,9 +150,11 @@ def _enter_directly(
     return minimize_within(evaluate, start, bounds, shape, bounds.slack, settings)
 
 
-def _enter(bounds: Bounds, family: Family, start: Array, settings: Settings, last: Found) -> Found:
+def _enter(
+    bounds: Bounds, direct: Array, family: Family, start: Array, settings: Settings, last: Found
+) -> Found:
     """One phase. The telic distance has a gradient where the moments are too small to."""
-    dtype, direct = start.dtype, family.gap <= SATURATED
+    dtype = start.dtype
     phase = jnp.where((last.phase == _DIRECT) & ~direct, _DESCENT, last.phase)
     descending, state = phase == _DESCENT, TelicState(*(family.offset + family.scale * b for b in bounds[:2]))
 
