@@ -8,7 +8,7 @@ import telicjax as tx
 def test_fits_print_their_numbers_only_where_they_converged():
     rates = {"learning_rate": np.array([0.25, 0.5])}
     zeros, scores = np.zeros(2, int), np.array([-3.0, -4.0])
-    fit = tx.ModelFit(zeros, zeros, zeros, tx.QLearner(), rates, scores, scores, zeros + 1, np.eye(2))
+    fit = tx.ModelFit(zeros, zeros, zeros, tx.QLearner(), rates, scores, scores, zeros + 1, zeros, np.eye(2))
     assert "learning_rate = [0.25, 0.5]" in repr(fit) and "bic = [6, 8]" in repr(fit)
     assert "BIC of q = 14, not converged = 0" in repr(tx.Comparison({"q": fit}, (1, 2)))
     assert "correlation of learning_rate = 1" in repr(tx.Recovery(rates, fit))
