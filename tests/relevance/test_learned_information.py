@@ -137,7 +137,7 @@ def test_sampled_goals_and_continuous_actions_meet_the_gaussian_rate_distortion_
 
     betas, keys = jnp.array([1.0, 4.0, -1.0]), jax.random.split(KEY)
     with jax.enable_x64(True):
-        learned = jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))(betas, keys)
+        learned = jax.device_get(jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))(betas, keys))
     assert learned.converged[:2].all() and (learned.status[2] == tx.Status.INVALID_INPUT).all()
     # The distortion is 1 / 2β, and the rate half the logarithm of its inverse.
     rates = np.log(2 * np.asarray(betas[:2, None])) / 2

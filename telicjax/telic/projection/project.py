@@ -134,7 +134,7 @@ def telic_distance(
     )
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     """`behavior` tells a user's own kind of experiences from the one that was compiled."""
 
     initial: Array | None
@@ -175,13 +175,13 @@ def _solve(
     if initial is not None:
         require_shape("initial", initial, (size,))
         initial = as_float(initial)
-    options = _Options(initial, settings, behavior_of_kind(experiences, size), whole)
+    options = Options(initial, settings, behavior_of_kind(experiences, size), whole)
     # The precise stage doubles the time to compile, so an eager call first sees whether it is needed.
     if not is_traced((experiences, state, options)):
-        result, needed = _project(experiences, state, options, False)
+        result, needed = project_in_stages(experiences, state, options, False)
         if not is_traced(needed) and not needed:
             return result
-    return _project(experiences, state, options, True)[0]
+    return project_in_stages(experiences, state, options, True)[0]
 
 
 def _moments(multipliers: Array, problem: _Problem) -> Array:
@@ -215,8 +215,8 @@ def _refined(experiences: AbstractExperiences, high: Array, refinement: tuple | 
 
 
 @jit
-def _project(
-    experiences: AbstractExperiences, state: TelicState, options: _Options, precise: bool
+def project_in_stages(
+    experiences: AbstractExperiences, state: TelicState, options: Options, precise: bool
 ) -> tuple[PyTree, Bool[Array, ""]]:
     """The `whole` projection or its bare distance, and whether it needs the `precise` stage."""
     dtype = precision_of(experiences)

@@ -230,7 +230,7 @@ def test_a_users_own_kind_compiles_once(caplog):
         with jax.log_compiles():
             result = tx.project(Gaussian(jnp.ones(1)), tx.TelicState(float(target)))
         assert result.distance == pytest.approx((target - 1) ** 2 / 2)
-    assert caplog.text.count("Compiling jit(_project)") == 1
+    assert caplog.text.count("Compiling jit(project_in_stages)") == 1
     assert result.experiences.divergence(Gaussian(jnp.ones(1))) == pytest.approx(4.5)
 
 

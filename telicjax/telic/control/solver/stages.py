@@ -18,7 +18,7 @@ from telicjax.numerics.settings import Settings
 from telicjax.telic.control.solver.family import TracedFamily
 from telicjax.telic.control.solver.softening import SATURATED
 from telicjax.telic.experiences.base import AbstractExperiences, behavior_of_kind
-from telicjax.telic.projection.project import Projection, _Options, _project
+from telicjax.telic.projection.project import Options, Projection, project_in_stages
 from telicjax.telic.state import TelicState
 
 
@@ -49,5 +49,5 @@ def projection(
     experiences: AbstractExperiences, state: TelicState, initial: Float[Array, " K"] | None, thorough: bool
 ) -> Projection:
     """`project`, which unless it is `thorough` leaves unsolved what needs its precise stage."""
-    options = _Options(initial, Settings.of(None, 500), behavior_of_kind(experiences, len(state.lower)), True)
-    return _project(experiences, state, options, thorough)[0]
+    options = Options(initial, Settings.of(None, 500), behavior_of_kind(experiences, len(state.lower)), True)
+    return project_in_stages(experiences, state, options, thorough)[0]
