@@ -18,6 +18,16 @@ import telicjax.plots
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+SLOW = {
+    "goal-design",
+    "goal-inference",
+    "learned-relevance",
+    "learning",
+    "populations",
+    "relevant-information",
+    "sampled",
+    "temporal-goals",
+}
 
 
 def find(pattern, page):
@@ -29,7 +39,7 @@ def examples(page):
 
 
 def case(page):
-    slow = page.stem.startswith(("tutorial", "populations"))
+    slow = page.stem.startswith("tutorial") or page.stem in SLOW
     return pytest.param(page, id=page.stem, marks=[pytest.mark.long] * slow)
 
 

@@ -41,7 +41,7 @@ def plot_subjects(ax: Axes, subjects: Table, parameter: str, groups: Sequence[ob
             f"groups must have a label for each of the {len(people)} subjects, not {len(groups)}"
         )
     labels = dict(zip(people, [""] * len(people) if groups is None else map(str, groups), strict=True))
-    rows = rows.assign(group=rows["subject"].map(labels), condition=rows.get("condition", "all"))
+    rows = rows.assign(group=rows["subject"].map(labels.get), condition=rows.get("condition", "all"))
     names, conditions = sorted(set(labels.values())), rows["condition"].unique()
     start, ticks = 0, {}
     for name, colour in zip(names, condition_colours(len(names)), strict=True):

@@ -92,6 +92,7 @@ def test_exact_gains_are_changes_in_relevance_and_their_bounds_hold(synergy):
         assert np.all(bounds >= np.where(np.eye(3)[labels], -np.inf, gains).max(1) - 1e-12)
 
 
+@pytest.mark.long
 def test_soft_synergy_clusters_are_self_consistent_and_have_a_derivative_in_beta():
     @jax.jit
     def solve(policy, tasks, beta):

@@ -102,6 +102,7 @@ def test_a_map_over_sharded_inputs_agrees_with_a_plain_one(mesh, solve):
     np.testing.assert_allclose(jax.vmap(solve)(split(VALUES, mesh)), expected, rtol=1e-6)
 
 
+@pytest.mark.long
 def test_gradients_under_jit_with_the_mesh_set(mesh):
     with jax.set_mesh(mesh):
         found = jax.jit(jax.vmap(jax.grad(listed)))(split(VALUES, mesh))

@@ -65,6 +65,7 @@ def test_curriculum(run, tmp_path):
     assert np.all(tx.bits(binary_kl(arrival[1:], arrival[:-1])) <= results.step_bits.values[1:] + 1e-5)
 
 
+@pytest.mark.long
 def test_goal_learning(run):
     results = run("goal-learning", budgets_bits=[0.1, 2.0])
     assert (results.status == 0).all() and (results.cost_bits <= results.budget_bits).all()

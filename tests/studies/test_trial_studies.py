@@ -49,6 +49,7 @@ def test_complexity_labels_its_simulation_and_shows_learning(tmp_path):
     assert results["gap"].min() > -2e-3
 
 
+@pytest.mark.long
 def test_infer_goal_reads_rows_and_columns_in_two_layouts(tmp_path):
     (tmp_path / "mazes.txt").write_text("...\n.#.\n...\n\n...\n...\n...\n")
     routes = {
@@ -68,6 +69,7 @@ def test_infer_goal_reads_rows_and_columns_in_two_layouts(tmp_path):
     assert results["held_out"].sum() > results["random_walk"].sum()
 
 
+@pytest.mark.long
 def test_the_best_state_can_be_attained_where_rewards_are_random(tmp_path):
     random = np.random.default_rng(0)
     state, cue = random.integers(0, 2, (2, 2400))

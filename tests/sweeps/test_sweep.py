@@ -19,6 +19,7 @@ def product(a, b):
     return {"product": a * b}
 
 
+@pytest.mark.long
 def test_a_plain_loop_one_device_and_two_agree():
     one, two = worker.run(devices=jax.devices()[:1], chunk_size=7), worker.run()
     xr.testing.assert_allclose(one, two)

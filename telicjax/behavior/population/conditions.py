@@ -1,7 +1,7 @@
 """A learner whose parameters differ between a subject's conditions, as one that the other verbs can run."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -46,7 +46,9 @@ class Switching(AbstractLearner):
     def _weighted(self, weights: Float[Array, " C"]) -> AbstractLearner:
         values = {name: value for name, value in self._values.items() if " " not in name}
         for name in self._switched:
-            values[name] = sum(weights[c] * self._values[f"{name} {c}"] for c in range(self._count))
+            values[name] = cast(
+                Array, sum(weights[c] * self._values[f"{name} {c}"] for c in range(self._count))
+            )
         return self._learner.replace(**values)
 
     def _at(self, state: Array) -> tuple[AbstractLearner, Array]:
@@ -76,7 +78,7 @@ class Recoded(NamedTuple):
     episodes: Episodes
     sizes: tuple[int, int]
     ends: Float[Array, "subjects 2"]
-    count: int
+    n_conditions: int
     alternating: bool
 
     @property

@@ -41,7 +41,7 @@ class Affine(NamedTuple):
         return Affine(np.zeros((size, *subjects)), unit, unit)
 
     def __call__(self, x: Float[Array, " n"]) -> Float[Array, "K *S"]:
-        return self.origin + jnp.sum(self.axes * x.reshape(1, *self.origin.shape), 1)
+        return jnp.sum(self.axes * x.reshape(1, *self.origin.shape), 1) + self.origin
 
     def undo(self, y: Float[Array, "K *S"]) -> Float[Array, " n"]:
         return jnp.sum(self.inverse * (y - self.origin)[None], 1).ravel()

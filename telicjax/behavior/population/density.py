@@ -61,7 +61,7 @@ class Hierarchy(eqx.Module):
         spreads = SOFTNESS * jax.nn.softplus(soft)
         log_prior = jnp.sum(jax.nn.log_sigmoid(soft) - spreads**2 / 2) - jnp.sum(free**2) / 2
         weights = jnp.sum(free[:, None, None] * self.weight_scales, 0)
-        means = self.centres[:, None] + jnp.sum(weights[..., None] * self.between[None], 1)
+        means = jnp.sum(weights[..., None] * self.between[None], 1) + self.centres[:, None]
         return means, jnp.sum(spreads[:, None] * self.spread_scales, 0)[:, None], log_prior
 
     def on_host(self, points: Float[np.ndarray, "... H"]) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +117,8 @@ class Likelihood(eqx.Module):
     alternating: bool = eqx.field(static=True)
 
     def __call__(self, coefficients: Float[Array, " K"], subject: Subjects) -> Float[Array, ""]:
-        shared, varying, start = dict(subject.fixed), {}, 0
+        shared: dict[str, ArrayLike] = dict(subject.fixed)
+        varying, start = {}, 0
         for name, count in self.counts:
             own, (low, high) = coefficients[start : start + count], self.model.bounds[name]
             logits = jnp.sum(self.within * own[None], 1) if count > 1 else own[0]
@@ -125,7 +126,7 @@ class Likelihood(eqx.Module):
             start += count
         learner, conditions = self.model.replace(**shared), len(self.within)
 
-        def episode(trials: Trials, condition: Array) -> Array:
+        def episode(trials: Trials, condition: ArrayLike) -> Array:
             here = jnp.arange(conditions) == condition
             if self.alternating:
                 own = Switching.of(learner, varying, conditions)

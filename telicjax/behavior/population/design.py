@@ -249,7 +249,7 @@ def _factor(name: str, values: list, subjects: tuple, answered: np.ndarray) -> P
     _require_present(f"group {name!r}", values, subjects)
     levels = tuple(sorted(set(values), key=lambda level: (isinstance(level, str), level)))
     if len(levels) < 2:
-        raise ValueError(f"every subject has {levels[0]!r} for {name!r}, so there are no groups to compare")
+        raise ValueError(f"every subject has {values[0]!r} for {name!r}, so there are no groups to compare")
     places = {level: code for code, level in enumerate(levels)}
     codes = np.array([places[value] for value in values])
     for level, count in zip(levels, np.bincount(codes[answered], minlength=len(levels)), strict=True):

@@ -188,10 +188,10 @@ def _require_finite(target: Target, design: Design, pilot: Draws) -> None:
     scores = eqx.filter_jit(jax.vmap(jax.vmap(target.likelihood.__call__, (1, 0)), (0, None)))(
         last, target.subjects
     )
-    broken = ~np.isfinite(scores).all(0)
+    broken = ~np.isfinite(np.asarray(scores)).all(0)
     what = "likelihood" if broken.any() else "likelihood's derivative"
     who = design.subjects[
-        np.argmax(broken if broken.any() else ~np.isfinite(pilot.slopes).any(1).all((0, 1)))
+        np.argmax(broken if broken.any() else ~np.isfinite(np.asarray(pilot.slopes)).any(1).all((0, 1)))
     ]
     raise ValueError(
         f"the {what} for subject {who!r} is not finite at any parameters that were tried; look in the "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -54,7 +54,8 @@ class Draws(NamedTuple):
     @property
     def usable(self) -> bool:
         """Whether every chain found a finite density, and a finite slope for every subject."""
-        return bool(np.isfinite(self.stats["energy"][:, -1]).all() and np.isfinite(self.slopes).any(1).all())
+        energy, slopes = np.asarray(self.stats["energy"]), np.asarray(self.slopes)
+        return bool(np.isfinite(energy[:, -1]).all() and np.isfinite(slopes).any(1).all())
 
 
 def require_numpyro() -> None:
@@ -75,7 +76,9 @@ def _nuts(target: Target, key: PRNGKeyArray, step_size: Array) -> tuple[Any, Cal
     blank = jnp.zeros(target.hierarchy.size + target.coordinates.pull.size)
     options = {"target_accept_prob": target.accept, "max_tree_depth": _TREE_DEPTHS, "trajectory_length": None}
     start = ParamInfo(blank, jnp.zeros(()), blank)  # pyright: ignore[reportArgumentType]
-    return begin(start, SETTLING * RUN, step_size, adapt_mass_matrix=False, rng_key=key, **options), step
+    return begin(
+        start, SETTLING * RUN, cast(float, step_size), adapt_mass_matrix=False, rng_key=key, **options
+    ), step
 
 
 def _jump(target: Target, position: Position, key: PRNGKeyArray) -> Position:

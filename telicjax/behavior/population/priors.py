@@ -56,7 +56,8 @@ class Prior:
 
 def to_logit(value: ArrayLike, low: float, high: float) -> np.ndarray:
     """A value's place between its bounds, on the whole line."""
-    return np.log(np.subtract(value, low) / np.subtract(high, value))
+    given = np.asarray(value, float)
+    return np.log((given - low) / (high - given))
 
 
 def from_logit(logit: ArrayLike, low: float, high: float) -> np.ndarray:

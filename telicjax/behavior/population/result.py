@@ -207,7 +207,7 @@ def as_learner(fit: PopulationFit, episodes: Episodes, draws: int = 0) -> tuple[
         )
         own = own.reshape(-1, *own.shape[2:])
         values[name] = own[np.arange(draws) * len(own) // draws] if draws else own.mean(0)
-    return with_values(fit.model, values, recoded.count, recoded.alternating), recoded
+    return with_values(fit.model, values, recoded.n_conditions, recoded.alternating), recoded
 
 
 def _summary(draws: Float[np.ndarray, "chains draws ..."], level: float) -> list[np.ndarray]:

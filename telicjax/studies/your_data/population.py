@@ -148,7 +148,7 @@ def _stored(fit: PopulationFit, config: Config, groups: dict[str, Any]) -> xr.Da
     for i, (column, labels) in enumerate(groups.items()):
         by_name = dict(zip(subjects["subject"].unique(), labels, strict=True))
         title = f"{column}_group" if column in subjects.columns else column
-        subjects.insert(1 + i, title, subjects["subject"].map(by_name))
+        subjects.insert(1 + i, title, subjects["subject"].map(by_name.get))
     priors = pd.DataFrame([{"parameter": name} | dataclasses.asdict(own) for name, own in fit.priors.items()])
     made = dict(
         zip(_TABLES, (fit.effects(config.level), fit.population(config.level), subjects, priors), strict=True)
@@ -179,7 +179,7 @@ def figures(results: xr.Dataset) -> Figures:
         made["effects"], axes = panels(size, len(counts), squeeze=False, height_ratios=list(counts + 0.5))
         for name, ax in zip(counts.index, axes.flat, strict=True):
             plot_effects(ax, effects, name)
-        grey = "" if effects["identified"].all() else "; grey ones mostly repeat the prior"
+        grey = "" if np.all(effects["identified"].to_numpy()) else "; grey ones mostly repeat the prior"
         made["effects"].suptitle(f"Posterior means and {interval}{grey}")
     made["subjects"], axes = panels((9, 0.5 + 2.2 * len(names)), len(names), squeeze=False)
     for name, ax in zip(names, axes.flat, strict=True):
@@ -217,13 +217,14 @@ def summary(results: xr.Dataset) -> list[str]:
     if results["status"]:
         return lines
     typical = _table(results, "population").query("quantity == 'typical' and among == 'all'")
-    lines += [f"A typical subject's {row.parameter} is {interval(row)}." for row in typical.itertuples()]
+    for name, row in zip(typical["parameter"], typical.itertuples(), strict=True):
+        lines.append(f"A typical subject's {name} is {interval(row)}.")
     if len(effects := _table(results, "effects")):
         clear = effects.loc[(effects["lower"] > 0) | (effects["upper"] < 0)]
         lines.append(f"{len(clear)} of {len(effects)} effects have an interval that excludes 0.")
         for row in clear.head(_TOLD_EFFECTS).itertuples():
             lines.append(f"{row.parameter} by {row.predictor}, {row.contrast}: {interval(row)}.")
-        if vague := int((~effects["identified"]).sum()):
+        if vague := np.count_nonzero(~effects["identified"].to_numpy()):
             lines.append(
                 f"The data say little about {vague} of the effects, which mostly repeat their prior."
             )

@@ -50,7 +50,7 @@ def xland_tasks(
     constants = importlib.import_module("xminigrid.core.constants")
     if isinstance(rulesets, int | np.integer):
         rulesets = _balls(params.ruleset, require_count("rulesets", rulesets), constants)
-    if np.ndim(getattr(rulesets, "goal", None)) != 2:
+    if np.ndim(getattr(rulesets, "goal", ())) != 2:
         raise ValueError("rulesets must be a number, or a RuleSet whose arrays have a first axis over goals")
     require_finite("step_cost", step_cost)
     start = eqx.Partial(_start, env, params, rulesets)

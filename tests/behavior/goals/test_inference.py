@@ -67,6 +67,7 @@ def test_units_and_offsets_of_features_do_not_matter_in_float32():
     assert_allclose(offset.weights, plain.weights, atol=5e-3)
 
 
+@pytest.mark.long
 def test_gradients_match_finite_differences_and_a_bad_lane_stays_alone():
     episodes, env = tx.Episodes(STATES, ACTIONS), environment()
 

@@ -23,6 +23,7 @@ def test_transitions_have_the_reference_values_and_honest_errors():
     assert sorted(peaks.tolist()) == [7, 11]
 
 
+@pytest.mark.long
 def test_stochastic_policies_and_environments_agree_with_listing_every_history():
     transitions, rewards, weights = random_arrays(0)
     tasks = family(transitions, rewards, weights, 0.2, terminal=np.eye(3, 5, dtype=bool))

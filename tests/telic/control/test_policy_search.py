@@ -54,6 +54,7 @@ def test_the_navigation_reference(horizon, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+@pytest.mark.long
 def test_random_problems_agree_with_the_information_projection(dtype):
     rng = np.random.default_rng(0)
     logits, features = rng.normal(size=(24, 12)) * 4, rng.normal(size=(24, 12, 3)) * [1, 1e-2, 1e3]
@@ -73,6 +74,7 @@ def test_random_problems_agree_with_the_information_projection(dtype):
     np.testing.assert_allclose(jax.nn.softmax(found.policy), probs, atol=1e-3)
 
 
+@pytest.mark.long
 def test_derivatives_of_the_nearest_policy_and_failed_lanes_in_float32():
     def summary(log_odds, lower):
         found = tx.nearest_policy(coin, log_odds, tx.TelicState(lower))
@@ -125,6 +127,7 @@ def pulls(logits):
 
 
 @pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+@pytest.mark.long
 def test_a_rebound_global_and_an_arm_that_softmax_rounds_to_zero(dtype, monkeypatch):
     for wins, share in (([0.8, 0.3], 0.8), ([0.3, 0.95], 0.25 / 0.65)):
         monkeypatch.setitem(globals(), "BANDIT", tx.Bandit(wins))
@@ -163,6 +166,7 @@ def test_derivatives_of_a_large_table_match_finite_differences():
         np.testing.assert_allclose(value_and_gradient(numbers)[1][: len(moved)], expected, rtol=2e-3)
 
 
+@pytest.mark.long
 def test_the_second_derivative_in_the_budget():
     def value(delta):
         return tx.best_policy(coin, logit(0.1), tx.Goal(), delta=delta).value

@@ -87,6 +87,7 @@ def test_a_branch_is_entered_that_is_the_worse_one_until_its_last_choice_improve
 
 
 @pytest.mark.parametrize("dtype", [np.float32], indirect=True)
+@pytest.mark.long
 def test_a_rare_action_is_found_that_pays_only_after_another_rare_action(dtype):
     successors = np.array([[1, 2], [1, 1], [2, 2]])[..., None]
     done = np.broadcast_to(np.arange(3)[:, None, None] > 0, successors.shape)

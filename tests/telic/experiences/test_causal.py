@@ -106,6 +106,7 @@ def test_the_policy_meets_the_bounds_at_the_least_cost_in_any_units(dtype, cases
     assert solved >= 0.99 * cases
 
 
+@pytest.mark.long
 def test_two_derivatives_in_the_policy_the_environment_and_the_bounds_match_differences():
     rng = np.random.default_rng(1)
     policy, env, features = random_world(rng)
@@ -161,6 +162,7 @@ def test_a_bandit_has_the_closed_form_on_its_edge_and_in_a_batch():
     assert tx.project(pulls, tx.TelicState(1000)).policy_share == pytest.approx(expected[1])
 
 
+@pytest.mark.long
 def test_temporal_goals_count_the_start_and_give_a_policy_that_remembers():
     world = tx.GridWorld.from_text("...", slip=0.3)
     env, goals = (
@@ -182,6 +184,7 @@ def test_temporal_goals_count_the_start_and_give_a_policy_that_remembers():
     assert sampled.divergence(default) == pytest.approx(float(found.distance), 0.02)
 
 
+@pytest.mark.long
 def test_arrivals_cost_the_sum_over_goals_and_starts_and_can_be_rolled_out():
     tasks = tx.TaskFamily.navigation(tx.GridWorld.from_text("..", slip=0.4).environment)
     experiences = tx.arrival_experiences(tx.TabularPolicy.uniform(2, 2, 4), tasks, 1)

@@ -100,6 +100,7 @@ def test_a_gaussian_walk_has_the_closed_form_distance_and_curvature_in_float32()
     assert within_errors(values, 0.32) and within_errors(slopes, -1.6) and within_errors(curvatures, 4.0)
 
 
+@pytest.mark.long
 def test_too_few_samples_are_reported_and_a_proposal_cures_them():
     """Four steps end beyond 10 with probability 3e-7."""
 

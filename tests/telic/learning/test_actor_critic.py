@@ -29,6 +29,7 @@ def lottery(odds, prize, otherwise=0.0):
     return start, env, np.array([[0], [0.6], [prize], [otherwise]]), 1
 
 
+@pytest.mark.long
 def test_each_lane_converges_only_inside_its_state_and_else_takes_the_sure_thing():
     def learn(lower, upper, key):
         return tx.learn_from_rollouts(*lottery(0.01, 30), tx.TelicState(lower, upper), key=key, steps=300)

@@ -11,6 +11,7 @@ import telicjax as tx
 ADAM = optax.adam(optax.cosine_decay_schedule(2.0, 2000, 1e-4))
 
 
+@pytest.mark.long
 def test_gradients_in_weights_bounds_regions_and_a_feature_map_match_finite_differences():
     rng = np.random.default_rng(0)
     observations, log_probs = rng.normal(size=(15, 3)), np.log(rng.dirichlet(np.ones(15)))

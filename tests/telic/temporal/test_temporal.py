@@ -157,6 +157,7 @@ def listed(logits, transitions):
     return tx.FiniteExperiences(first + jnp.tensordot(counts, step, 4), features)
 
 
+@pytest.mark.long
 def test_projection_derivatives_and_divergence_match_the_listed_trajectories():
     trajectories()
     rng = np.random.default_rng(1)
