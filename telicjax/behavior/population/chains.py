@@ -86,7 +86,7 @@ class Chains:
 
     def _restart(self, position: Position) -> None:
         starts = [Position(*(x[batch] for x in position)) for batch in self._batches]
-        step_size = cast(Array, _on_device(np.array(self._step_size)))
+        step_size = cast(jax.Array, _on_device(np.array(self._step_size)))
         self._states = [begin(self._target, _on_device(start), self._split(), step_size) for start in starts]
 
 
